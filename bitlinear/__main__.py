@@ -1,0 +1,5 @@
+import sys
+
+from bitlinear.cli import main
+
+sys.exit(main())

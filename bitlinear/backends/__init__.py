@@ -1,0 +1,1 @@
+"""The ways to multiply by a packed matrix, and the choice between them."""

@@ -1,0 +1,74 @@
+"""Unpack + matmul in plain torch, on any device, a slice at a time."""
+
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import torch
+
+from bitlinear.backends.base import INT8_FLOOR, INT8_LIMIT, Problem, Product
+from bitlinear.packing import PackedTensor, row_slices
+
+# Values in a slice of the weight, and in a slice of the input or output. Scratch memory is a small
+# multiple of these, whatever the size of the layer.
+_WEIGHT_ELEMENTS = 1 << 21
+_ACTIVATION_ELEMENTS = 1 << 23
+
+
+def prepare(problem: Problem) -> Product:
+    return partial(_product, problem)
+
+
+def _product(
+    problem: Problem,
+    x: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    rows: int,
+) -> None:
+    packed = problem.packed(codes, scales)
+    multiply(x.view(rows, -1), packed, bias, problem.activations == "int8", out.view(rows, -1))
+
+
+def multiply(
+    x: torch.Tensor, packed: PackedTensor, bias: torch.Tensor | None, int8: bool, out: torch.Tensor
+) -> None:
+    """`out = x @ W.T + bias` for 2-D `x`, computed in float32, or float64 if `out` is."""
+    wide = torch.promote_types(out.dtype, torch.float32)
+    out_features, in_features = packed.shape
+    widest = max(in_features, min(out_features, _WEIGHT_ELEMENTS // in_features))
+    with without_autocast(x.device):
+        for tokens in row_slices(len(x), widest, _ACTIVATION_ELEMENTS):
+            values, factor = quantize(x[tokens]) if int8 else (x[tokens], None)
+            values = values.to(wide)
+            for features in packed.row_slices(_WEIGHT_ELEMENTS):
+                result = values @ packed.rows(features).unpack(wide).T
+                if factor is not None:
+                    result /= factor
+                if bias is not None:
+                    result += bias[features]
+                out[tokens, features] = result
+
+
+def multiply_transposed(grad: torch.Tensor, packed: PackedTensor) -> torch.Tensor:
+    """`grad @ W` for 2-D `grad`: the gradient with respect to the input."""
+    wide = torch.promote_types(grad.dtype, torch.float32)
+    total = grad.new_zeros((len(grad), packed.shape[1]), dtype=wide)
+    with without_autocast(grad.device):
+        for features in packed.row_slices(_WEIGHT_ELEMENTS):
+            total.addmm_(grad[:, features].to(wide), packed.rows(features).unpack(wide))
+    return total.to(grad.dtype)
+
+
+def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's int8 values, held as float32, and the factor that produced them."""
+    x = x.float()
+    factor = x.abs().amax(dim=-1, keepdim=True).clamp(min=INT8_FLOOR).reciprocal() * INT8_LIMIT
+    return (x * factor).round_(), factor
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    if not torch.amp.is_autocast_available(device.type):
+        return nullcontext()
+    return torch.autocast(device.type, enabled=False)

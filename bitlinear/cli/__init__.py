@@ -1,0 +1,40 @@
+"""The `bitlinear` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+_COMMANDS: tuple[str, ...] = ()
+
+# What bad input, a missing library or a full device raises. Anything else is a bug of ours, and
+# keeps its traceback.
+_USER_ERRORS = (OSError, ValueError, RuntimeError, ImportError, MemoryError)
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="bitlinear", description="Ternary linear layers.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name in _COMMANDS:
+        module = importlib.import_module(f"bitlinear.cli.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    original_format = warnings.formatwarning
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    try:
+        return args.run(args) or 0
+    except KeyboardInterrupt:
+        print(f"bitlinear {args.command}: interrupted", file=sys.stderr)
+        return _INTERRUPTED
+    except _USER_ERRORS as error:
+        if os.environ.get("BITLINEAR_TRACEBACK") == "1":
+            raise
+        print(f"bitlinear {args.command}: error: {error}", file=sys.stderr)
+        return 1
+    finally:
+        warnings.formatwarning = original_format
