@@ -1,13 +1,14 @@
-"""The `bitlinear` command. Each subcommand is a module with `add_arguments` and `run`."""
+"""The `bitlinear` command."""
 
 import argparse
 import importlib
 import os
+import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
 
-_COMMANDS: tuple[str, ...] = ()
+from bitlinear.cli import commands
 
 # What bad input, a missing library or a full device raises. Anything else is a bug of ours, and
 # keeps its traceback.
@@ -17,10 +18,10 @@ _INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="bitlinear", description="Ternary linear layers.")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name in _COMMANDS:
-        module = importlib.import_module(f"bitlinear.cli.{name}")
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for _, name, _ in pkgutil.iter_modules(commands.__path__):
+        module = importlib.import_module(f"{commands.__name__}.{name}")
+        command = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     args = parser.parse_args(argv)
