@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import math
 import os
 import sys
 import warnings
@@ -15,12 +16,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from bitlinear.backends import dispatch, fallback
 from bitlinear.backends.base import BackendUnavailable
+from bitlinear.packing import row_slices
 
 logger = logging.getLogger("bitlinear.debug")
 
 # Relative L2 difference allowed for any one row: a few roundings in the input's dtype.
-_TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5}
+TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5}
+_OUTLIER_FACTOR = 4  # a single output has no averaging to smooth out its rounding
 _FIRST_VALUES = 4
+_SLICE_ELEMENTS = 1 << 23
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,14 @@ class Check:
     mean_diff: float
     max_diff: float
     relative_diff: float  # of the worst row, so that one wrong row cannot hide in a batch
+    outlier_diff: float  # of the worst single output, so that it cannot hide in a wide row
     tolerance: float
     has_nan: bool  # NaN or Inf in either result
 
     @property
     def ok(self) -> bool:
-        return not self.has_nan and self.relative_diff <= self.tolerance
+        worst = max(self.relative_diff, self.outlier_diff / _OUTLIER_FACTOR)
+        return not self.has_nan and worst <= self.tolerance
 
     def __str__(self) -> str:
         verdict = "ok" if self.ok else "NaN or Inf" if self.has_nan else "MISMATCH"
@@ -55,7 +61,7 @@ class Check:
             f"{self.dtype}, {self.nonzero_share:.1%} non-zero | fused [{fused}] "
             f"fallback [{reference}] | difference: mean {self.mean_diff:.3g}, "
             f"max {self.max_diff:.3g}, relative {self.relative_diff:.3g} "
-            f"(tolerance {self.tolerance:g})"
+            f"(tolerance {self.tolerance:g}), worst output {self.outlier_diff:.3g}"
         )
 
 
@@ -78,18 +84,22 @@ def debug(every_call: bool = False, raise_on_mismatch: bool = False) -> Iterator
         dispatch.observers.remove(checker)
 
 
+_environment_words: set[str] = set()
 _environment_checker: "_Checker | None" = None
 
 
 def follow_environment() -> None:
     """Apply BITLINEAR_DEBUG: 1, or any of `every` and `raise` joined by commas."""
-    global _environment_checker
-    words = set(os.environ.get("BITLINEAR_DEBUG", "").lower().split(",")) - {"", "0"}
-    if words - {"1", "every", "raise"}:
-        raise ValueError(f"BITLINEAR_DEBUG takes 0, 1, every or raise, got {sorted(words)}")
+    global _environment_words, _environment_checker
+    setting = os.environ.get("BITLINEAR_DEBUG", "").lower()
+    words = {word.strip() for word in setting.split(",")} - {"", "0", "false", "no", "off"}
+    if words - {"1", "true", "yes", "on", "every", "raise"}:
+        raise ValueError(f"BITLINEAR_DEBUG takes 0, 1, every or raise, got {setting!r}")
+    if words == _environment_words:
+        return
     if _environment_checker is not None:
         dispatch.observers.remove(_environment_checker)
-        _environment_checker = None
+    _environment_words, _environment_checker = words, None
     if words:
         _environment_checker = _Checker("every" in words, "raise" in words, checks=None)
         dispatch.observers.append(_environment_checker)
@@ -124,19 +134,20 @@ class _Checker:
         problem = route.problem
         x, fused = x.view(-1, problem.in_features), out.view(-1, problem.out_features)
         if not route.fused:
+            fused = torch.full_like(fused, torch.nan)
             try:
                 product = dispatch.fused_product(problem, x.device, may_unpack=False)
+                product(x, codes, scales, bias, fused, len(x))
             except BackendUnavailable as error:
                 self._say_once(f"debug mode has no fused path to compare with: {error}")
                 return
-            fused = torch.empty_like(fused)
-            product(x, codes, scales, bias, fused, len(x))
         with torch.no_grad():
             check = _compare(_layer_name(codes), route, x, codes, scales, bias, fused)
         if self.checks is not None:
             self.checks.append(check)
         logger.log(logging.INFO if check.ok else logging.WARNING, "%s", check)
         if self.raises and not check.ok:
+            del self.seen[codes]  # a retry must not pass unchecked
             raise MismatchError(str(check))
 
     def _say_once(self, message: str) -> None:
@@ -157,14 +168,17 @@ def _compare(
     packed = route.problem.packed(codes, scales)
     # Wider than the input, so that neither its rounding nor a TF32 setting blurs the reference.
     wide = torch.float64 if x.dtype == torch.float32 else torch.float32
-    reference = torch.empty_like(fused, dtype=wide)
-    fallback.multiply(x, packed, bias, route.problem.activations == "int8", reference)
-    difference = (fused - reference).abs().double()
-    # Terms that cancel leave a sum far smaller than its rounding error. So a row is measured
-    # against no less than the size that its inputs would usually give.
-    usual = x.double().norm(dim=1) * scales.double().square().mean().sqrt() / 4
-    floor = usual.clamp(min=torch.finfo(x.dtype).tiny) * packed.shape[0] ** 0.5
-    relative = difference.norm(dim=1) / torch.maximum(reference.double().norm(dim=1), floor)
+    total, largest = 0.0, []
+    first_values: tuple[float, ...] = ()
+    for rows in row_slices(len(x), max(packed.shape), _SLICE_ELEMENTS):
+        reference = torch.empty_like(fused[rows], dtype=wide)
+        fallback.multiply(x[rows], packed, bias, route.problem.activations == "int8", reference)
+        difference = (fused[rows] - reference).abs().double()
+        relative = _relative_differences(difference, reference.double(), x[rows], scales, bias)
+        total += float(difference.sum())
+        largest.append(torch.stack((difference.max(), *relative)))
+        first_values = first_values or tuple(reference[0, :_FIRST_VALUES].tolist())
+    max_diff, relative_diff, outlier_diff = torch.stack(largest).amax(dim=0).tolist()
     return Check(
         name=name,
         shape=(packed.shape[0], packed.shape[1]),
@@ -172,13 +186,34 @@ def _compare(
         dtype=x.dtype,
         nonzero_share=packed.nonzero_share(),
         fused_values=tuple(fused[0, :_FIRST_VALUES].tolist()),
-        fallback_values=tuple(reference[0, :_FIRST_VALUES].tolist()),
-        mean_diff=float(difference.mean()),
-        max_diff=float(difference.max()),
-        relative_diff=float(relative.max()),
-        tolerance=_TOLERANCES[x.dtype],
-        has_nan=not bool(difference.isfinite().all()),
+        fallback_values=first_values,
+        mean_diff=total / fused.numel(),
+        max_diff=max_diff,
+        relative_diff=relative_diff,
+        outlier_diff=outlier_diff,
+        tolerance=TOLERANCES[x.dtype],
+        has_nan=not math.isfinite(total),
     )
+
+
+def _relative_differences(
+    difference: torch.Tensor,
+    reference: torch.Tensor,
+    x: torch.Tensor,
+    scales: torch.Tensor,
+    bias: torch.Tensor | None,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The relative difference of the worst row, and of the worst single output."""
+    # Terms that cancel leave a sum far smaller than its rounding error. So a result is measured
+    # against no less than the size that its inputs would usually give.
+    length, tiny = x.double().norm(dim=1), torch.finfo(x.dtype).tiny
+    usual = (length * scales.double().square().mean().sqrt() / 4).clamp(min=tiny)
+    row_size = torch.maximum(reference.norm(dim=1), usual * reference.shape[1] ** 0.5)
+    largest_weight = scales.double().abs().sum(dim=0).amax(dim=1)
+    output_size = torch.maximum(reference.abs(), length[:, None] * largest_weight).clamp(min=tiny)
+    if bias is not None:
+        output_size = torch.maximum(output_size, bias.abs())
+    return (difference.norm(dim=1) / row_size).max(), (difference / output_size).max()
 
 
 def _layer_name(codes: torch.Tensor) -> str:

@@ -12,7 +12,7 @@ from bitlinear.backends.dispatch import Settings
 from bitlinear.fitting import pack
 from bitlinear.packing import GroupSize, PackedTensor
 from bitlinear.transforms import InputTransform
-from bitlinear.weight_view import WeightView
+from bitlinear.weight_view import READ_ONLY, WeightView
 
 
 class BitLinear(nn.Module):
@@ -45,11 +45,14 @@ class BitLinear(nn.Module):
                 f"BitLinear takes a PackedTensor, got {type(packed).__name__}: "
                 "use bitlinear.pack(weight) or BitLinear.from_linear(linear)"
             )
+        if dtype is not None and not dtype.is_floating_point:
+            raise TypeError(f"dtype must be a floating-point dtype, got {dtype}")
         self.out_features, self.in_features = packed.shape
         self._settings = Settings(self.in_features, packed.group_size, "float", "auto")
         self.activations, self.backend = activations, backend
-        self.register_buffer("codes", packed.data)
-        self.register_buffer("scales", packed.scales)
+        # Tensor objects of its own, by which debug mode tells apart layers that share a weight.
+        self.register_buffer("codes", packed.data.detach())
+        self.register_buffer("scales", packed.scales.detach())
         self.register_parameter("bias", None if bias is None else _as_bias(bias, packed))
         self.input_transform = input_transform
         self._dtype = dtype or (torch.get_default_dtype() if bias is None else bias.dtype)
@@ -85,13 +88,28 @@ class BitLinear(nn.Module):
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         """The forward pass with another bias, as `F.linear(x, layer.weight, bias)` asks for."""
-        if x.is_nested:
-            parts = [self.multiply(part, bias) for part in x.unbind()]
-            return torch.nested.as_nested_tensor(parts, layout=x.layout)
+        if x.is_nested is True:  # under torch.fx it is a proxy, which has no truth value
+            return self._multiply_nested(x, bias)
         if self.input_transform is not None:
             x = self.input_transform(x)
         buffers: dict[str, Any] = self._buffers
         return operators.linear(x, buffers["codes"], buffers["scales"], bias, self._settings)
+
+    def _multiply_nested(self, x: Any, bias: torch.Tensor | None) -> torch.Tensor:
+        if x.layout != torch.jagged:
+            parts = [self.multiply(part, bias) for part in x.unbind()]
+            return torch.nested.as_nested_tensor(parts)
+        if x._ragged_idx == x.dim() - 1:
+            raise ValueError("the last dimension of a nested input must not be the ragged one")
+        # With the input's own offsets, so that the result can be added to it.
+        return torch.nested.nested_tensor_from_jagged(
+            self.multiply(x.values(), bias),
+            x.offsets(),
+            x.lengths(),
+            x._ragged_idx,
+            x._maybe_min_seqlen,
+            x._maybe_max_seqlen,
+        )
 
     @property
     def packed(self) -> PackedTensor:
@@ -131,6 +149,11 @@ class BitLinear(nn.Module):
     def backend(self, backend: BackendChoice) -> None:
         check_choice("backend", backend, BackendChoice)
         self._settings = self._settings._replace(backend=backend)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise AttributeError(READ_ONLY)
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         return (
@@ -176,7 +199,9 @@ class BitLinear(nn.Module):
     ) -> None:
         stored = {name: state_dict.pop(prefix + name, None) for name in ("weight", "scales")}
         absent = [prefix + name for name, tensor in stored.items() if tensor is None]
-        if len(absent) == 1:
+        if stored["weight"] is not None and stored["weight"].is_floating_point():
+            error_msgs.append(f"{prefix}weight is not packed: load it before converting the model")
+        elif len(absent) == 1:
             error_msgs.append(f"{absent[0]} is missing: codes and scales only load together")
         elif not absent:
             try:

@@ -11,8 +11,64 @@ if TYPE_CHECKING:
 
 aten = torch.ops.aten
 
+READ_ONLY = "a BitLinear's weight is read-only: pack the new values into a new layer"
 
-class WeightView(torch.Tensor):
+_PRODUCTS = (aten.mm.default, aten.addmm.default, aten.matmul.default)
+# These bypass the dispatcher and read a tensor's memory.
+_NEEDS_STORAGE = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
+
+
+class _ReadOnly(torch.Tensor):
+    """Reads see `dense()`. A write would reach only that copy and be lost, so it is refused."""
+
+    def dense(self) -> torch.Tensor:
+        raise NotImplementedError
+
+    def __deepcopy__(self, memo: object) -> torch.Tensor:
+        return self.dense().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.dense().__reduce_ex__(protocol)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is F.linear and len(args) > 1 and _is_weight(args[1], transposed=False):
+            x, weight, *bias = args
+            return weight.layer.multiply(x, bias[0] if bias else kwargs.get("bias"))
+        if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise RuntimeError(READ_ONLY)
+        if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
+            # With real memory, which `linear.weight.data = layer.weight.data` takes over unasked.
+            return _WeightPart(args[0].dense())
+        if func in _NEEDS_STORAGE:
+            result = func(args[0].dense(), *args[1:], **kwargs)
+            if func is not torch.Tensor.tolist:
+                result.flags.writeable = False
+            return result
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if _writes_to_read_only(func, args, kwargs):
+            raise RuntimeError(READ_ONLY)
+        product = None if kwargs else _as_layer_call(func, args)
+        if product is not None:
+            return product
+        if func.is_view and isinstance(args[0], _ReadOnly):
+            with torch.inference_mode(args[0].is_inference()):  # a view must match its base
+                return _view(func, args[0], args[1:], kwargs)
+        args, kwargs = tree_map_only(_ReadOnly, lambda tensor: tensor.dense(), (args, kwargs))
+        return func(*args, **kwargs)
+
+
+class WeightView(_ReadOnly):
     """Serves parents that read a child's weight instead of calling it.
 
     Its dtype, shape and device cost nothing to read. A product with it runs the layer's kernel,
@@ -29,6 +85,7 @@ class WeightView(torch.Tensor):
         view = torch.Tensor._make_wrapper_subclass(
             cls, shape[::order], strides[::order], dtype=dtype, device=layer.codes.device
         )
+        torch._C._set_throw_on_mutable_data_ptr(view)  # or its address would be null
         view.layer, view.transposed = layer, transposed
         return view
 
@@ -39,43 +96,65 @@ class WeightView(torch.Tensor):
     def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"WeightView({self.layer.packed!r}, dtype={self.dtype})"
 
-    @classmethod
-    def __torch_function__(
-        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func is F.linear and len(args) > 1 and isinstance(args[1], cls):
-            x, weight, *bias = args
-            if not weight.transposed:
-                return weight.layer.multiply(x, bias[0] if bias else kwargs.get("bias"))
-        if func == torch.Tensor.data.__set__ and isinstance(args[0], cls):  # type: ignore[attr-defined]
-            raise _read_only()
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
 
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if func in (aten.t.default, aten.detach.default, aten.alias.default):
-            (view,) = args
-            with torch.inference_mode(view.is_inference()):
-                return cls(view.layer, view.dtype, view.transposed != (func is aten.t.default))
-        if func in (aten.mm.default, aten.addmm.default) and not kwargs:
-            *addend, x, weight = args
-            if isinstance(weight, cls) and weight.transposed and not isinstance(x, cls):
-                result = weight.layer.multiply(x, None)
-                return result.add_(addend[0]) if addend else result
-        if func is aten.linear.default and isinstance(args[1], cls) and not args[1].transposed:
-            return args[1].layer.multiply(args[0], args[2] if len(args) > 2 else None)
-        if func._schema.is_mutable and any(
-            isinstance(target, cls) for target in tree_leaves((args[0], kwargs.get("out")))
+class _WeightPart(_ReadOnly):
+    """The unpacked weight, or a slice or reshape of it."""
+
+    unpacked: torch.Tensor
+
+    def __new__(cls, part: torch.Tensor) -> Self:
+        view = torch.Tensor._make_subclass(cls, part)
+        view.unpacked = part
+        return view
+
+    def dense(self) -> torch.Tensor:
+        return self.unpacked
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return repr(self.unpacked)
+
+
+def _view(func: Any, source: _ReadOnly, args: Any, kwargs: dict[str, Any]) -> Any:
+    if isinstance(source, WeightView):
+        if func in (aten.detach.default, aten.alias.default):
+            return WeightView(source.layer, source.dtype, source.transposed)
+        if (
+            func in (aten.t.default, aten.numpy_T.default, aten.mT.default)
+            or (func is aten.permute.default and [dim % 2 for dim in args[0]] == [1, 0])
+            or (func is aten.transpose.int and args[0] % 2 != args[1] % 2)
         ):
-            raise _read_only()
-        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs))
-        return func(*args, **kwargs)
+            return WeightView(source.layer, source.dtype, not source.transposed)
+    dense = source.dense()
+    # Some operations, such as `to`, return either a view or a copy that may be written.
+    return tree_map_only(
+        torch.Tensor,
+        lambda part: _WeightPart(part) if torch._C._is_alias_of(part, dense) else part,
+        func(dense, *args, **kwargs),
+    )
 
 
-def _read_only() -> RuntimeError:
-    return RuntimeError("a BitLinear's weight is read-only: pack the new values into a new layer")
+def _is_weight(value: object, transposed: bool) -> bool:
+    return isinstance(value, WeightView) and value.transposed == transposed
+
+
+def _as_layer_call(func: Any, args: Any) -> torch.Tensor | None:
+    """The layer's own product, if that is what `func` asks for."""
+    if func is aten.linear.default and _is_weight(args[1], transposed=False):
+        x, weight, *bias = args
+    elif func in _PRODUCTS and _is_weight(args[-1], transposed=True):
+        *bias, x, weight = args
+    else:
+        return None
+    addend = bias[0] if bias else None
+    if isinstance(x, _ReadOnly) or isinstance(addend, _ReadOnly):
+        return None
+    if addend is None or addend.shape == (weight.layer.out_features,):
+        return weight.layer.multiply(x, addend)
+    return weight.layer.multiply(x, None).add_(addend)
+
+
+def _writes_to_read_only(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    parameters = func._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    written = [given.get(p.name) for p in parameters if p.alias_info and p.alias_info.is_write]
+    return any(isinstance(target, _ReadOnly) for target in tree_leaves(written))

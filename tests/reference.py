@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from bitlinear import BitLinear, PackedTensor
+from bitlinear.backends import fallback
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 # Relative L2 error: the rounding of the output, and of 16-bit weights where bases are summed.
@@ -65,3 +66,40 @@ def random_case(
     dense = (trits * scales.double().repeat_interleave(width, dim=2)[..., :in_features]).sum(0)
     bias = None if bias_dtype is None else torch.randn(out_features, device=device).to(bias_dtype)
     return Case(PackedTensor.from_ternary(trits, scales, group_size), dense, bias, activations)
+
+
+class FakeBackend:
+    """A fused backend that, like a real kernel, is invisible to autograd and to tracers.
+
+    `spoil(problem, out)` runs after each product. `fail_at` names the step that raises `error`.
+    """
+
+    def __init__(self, spoil=None, fail_at=None, error=None):
+        self.spoil, self.fail_at, self.error = spoil, fail_at, error
+        self.prepared, self.launches = [], 0
+
+    def _reach(self, step):
+        if step == self.fail_at:
+            raise self.error
+
+    def check_device(self, device):
+        self._reach("check_device")
+
+    def describe(self, device):
+        self._reach("describe")
+        return {"instructions": "imaginary"}
+
+    def prepare(self, problem, device, may_unpack):
+        self._reach("prepare")
+        self.prepared.append((problem, may_unpack))
+
+        def product(x, codes, scales, bias, out, rows):
+            self._reach("launch")
+            self.launches += 1
+            tensors = [x, codes, scales, bias, out]
+            assert all(tensor is None or tensor.is_contiguous() for tensor in tensors)
+            fallback.prepare(problem)(*(t if t is None else t.data for t in tensors), rows)
+            if self.spoil is not None:
+                self.spoil(problem, out.data.view(rows, -1))
+
+        return product

@@ -72,10 +72,21 @@ def linear(
     x, codes, scales = x.contiguous(), codes.contiguous(), scales.contiguous()
     if bias is not None:
         bias = bias.contiguous()
-    route.product(x, codes, scales, bias, out, size // in_features)
+    try:
+        route.product(x, codes, scales, bias, out, size // in_features)
+    except BackendUnavailable as error:  # kernels are compiled as row counts first need them
+        route = _routes[key] = _fall_back(route.problem, settings.backend, error)
+        route.product(x, codes, scales, bias, out, size // in_features)
     for observer in observers:
         observer(route, x, codes, scales, bias, out)
     return out
+
+
+def check_input(x: torch.Tensor, codes: torch.Tensor) -> None:
+    if x.dtype not in (*FLOAT_DTYPES, torch.float64):
+        raise TypeError(f"input must be float16, bfloat16, float32 or float64, got {x.dtype}")
+    if x.device != codes.device:
+        raise RuntimeError(f"input is on {x.device} but the layer is on {codes.device}")
 
 
 def wrong_width(x: torch.Tensor, in_features: int) -> ValueError:
@@ -104,10 +115,7 @@ def _make_route(
     in_features, group_size, activations, choice = settings
     out_features = codes.shape[1] if codes.dim() == 3 else 0
     check_layout(codes, scales, (out_features, in_features), group_size)
-    if x.dtype not in (*FLOAT_DTYPES, torch.float64):
-        raise TypeError(f"input must be float16, bfloat16, float32 or float64, got {x.dtype}")
-    if x.device != codes.device:
-        raise RuntimeError(f"input is on {x.device} but the layer is on {codes.device}")
+    check_input(x, codes)
     if bias is not None and (bias.shape != (out_features,) or bias.device != codes.device):
         raise RuntimeError(
             f"bias must have shape ({out_features},) on {codes.device}, "
@@ -124,20 +132,24 @@ def _make_route(
         scales.dtype,
         bias_dtype,
     )
+    if x.is_meta:
+        return Route(problem, lambda *_: None, fused=False)
     wants_fused = choice == "fused" or (
         choice == "auto" and x.device.type in registry.FUSED_BACKENDS
     )
-    if wants_fused and out_features and in_features and not x.is_meta:
+    if wants_fused and out_features and in_features:
         try:
             return Route(problem, fused_product(problem, x.device, choice == "auto"), fused=True)
         except BackendUnavailable as error:
-            if choice == "fused":
-                raise
-            _warn_once(f"bitlinear is using the slow unpack + matmul fallback: {error}")
+            return _fall_back(problem, choice, error)
     return Route(problem, fallback.prepare(problem), fused=False)
 
 
-def _warn_once(message: str) -> None:
+def _fall_back(problem: Problem, choice: BackendChoice, error: BackendUnavailable) -> Route:
+    if choice == "fused":
+        raise error
+    message = f"bitlinear is using the slow unpack + matmul fallback: {error}"
     if message not in _warned:
-        _warned.add(message)
         warnings.warn(message, FallbackWarning, stacklevel=2)
+        _warned.add(message)  # not before: where warnings are errors, each call must fail
+    return Route(problem, fallback.prepare(problem), fused=False)

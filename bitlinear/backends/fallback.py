@@ -52,12 +52,13 @@ def multiply(
 
 
 def multiply_transposed(grad: torch.Tensor, packed: PackedTensor) -> torch.Tensor:
-    """`grad @ W` for 2-D `grad`: the gradient with respect to the input."""
+    """`grad @ W` for 2-D `grad`: the input's gradient, itself open to autograd and vmap."""
     wide = torch.promote_types(grad.dtype, torch.float32)
     total = grad.new_zeros((len(grad), packed.shape[1]), dtype=wide)
     with without_autocast(grad.device):
         for features in packed.row_slices(_WEIGHT_ELEMENTS):
-            total.addmm_(grad[:, features].to(wide), packed.rows(features).unpack(wide))
+            columns = grad.narrow(1, features.start, features.stop - features.start)
+            total = total.addmm(columns.to(wide), packed.rows(features).unpack(wide))
     return total.to(grad.dtype)
 
 

@@ -1,8 +1,8 @@
 """Which fused backend serves a device, and whether it works there."""
 
 import importlib
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
 
@@ -11,7 +11,9 @@ from bitlinear.backends.base import BackendUnavailable, FusedBackend, Problem
 from bitlinear.packing import PackedTensor
 
 # Device type -> module that implements FusedBackend. Other devices use the fallback.
-FUSED_BACKENDS: dict[str, str] = {}
+FUSED_BACKENDS: dict[str, str] = {
+    "cuda": "bitlinear.backends.cuda",
+}
 
 _verdicts: dict[torch.device, FusedBackend | BackendUnavailable] = {}
 
@@ -43,9 +45,8 @@ def _load(device: torch.device) -> FusedBackend:
     try:
         backend: FusedBackend = importlib.import_module(FUSED_BACKENDS[device.type])
         backend.check_device(device)
-        # A fresh thread is outside the caller's dispatch modes, default device and stream.
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(_self_test, backend, device).result()
+        with _neutral_settings(device):
+            _self_test(backend, device)
     except (BackendUnavailable, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -54,6 +55,19 @@ def _load(device: torch.device) -> FusedBackend:
             "run `bitlinear doctor` to check the installed libraries",
         ) from error
     return backend
+
+
+@contextmanager
+def _neutral_settings(device: torch.device) -> Iterator[None]:
+    """The verdict lasts for the process, so the first caller's torch settings must not sway it."""
+    with ExitStack() as stack:
+        stack.enter_context(torch._C.DisableTorchFunction())  # a default device, for one
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            if sync_mode := torch.cuda.get_sync_debug_mode():
+                stack.callback(torch.cuda.set_sync_debug_mode, sync_mode)
+                torch.cuda.set_sync_debug_mode(0)
+        yield
 
 
 def _self_test(backend: FusedBackend, device: torch.device) -> None:
@@ -67,10 +81,9 @@ def _self_test(backend: FusedBackend, device: torch.device) -> None:
     fallback.multiply(x, packed, None, False, expected)
 
     problem = Problem(out_features, in_features, 1, "row", "float", x.dtype, scales.dtype, None)
-    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-        packed, out = packed.to(device), torch.full_like(expected, torch.nan).to(device, x.dtype)
-        product = backend.prepare(problem, device, False)
-        product(x.to(device), packed.data, packed.scales, None, out, rows)
-        error = float((out.cpu() - expected).norm() / expected.norm())
+    packed, out = packed.to(device), torch.full_like(expected, torch.nan).to(device, x.dtype)
+    product = backend.prepare(problem, device, False)
+    product(x.to(device), packed.data, packed.scales, None, out, rows)
+    error = float((out.cpu() - expected).norm() / expected.norm())
     if not error < 1e-2:
         raise ArithmeticError(f"its result is wrong, with a relative error of {error:.3g}")
