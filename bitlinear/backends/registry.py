@@ -12,6 +12,7 @@ from bitlinear.packing import PackedTensor
 
 # Device type -> module that implements FusedBackend. Other devices use the fallback.
 FUSED_BACKENDS: dict[str, str] = {
+    "cpu": "bitlinear.backends.cpu",
     "cuda": "bitlinear.backends.cuda",
 }
 

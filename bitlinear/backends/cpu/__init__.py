@@ -1,0 +1,39 @@
+"""The fused CPU backend: Numba kernels whose inner loops are explicit vector instructions.
+
+Numba is imported on first use, so this package imports without it.
+"""
+
+import torch
+
+from bitlinear.backends.base import BackendUnavailable, Problem, Product
+from bitlinear.backends.cpu import instruction_sets, threads
+
+
+def check_device(device: torch.device) -> None:
+    try:
+        import numba
+    except (ImportError, OSError) as error:
+        raise BackendUnavailable(
+            f"the CPU kernel needs Numba, which cannot be imported ({error})",
+            'run `pip install numba`, or `pip install ".[cpu]"` in a clone',
+        ) from error
+    if numba.core.config.DISABLE_JIT:  # type: ignore[attr-defined]
+        raise BackendUnavailable("Numba's compiler is switched off", "unset NUMBA_DISABLE_JIT")
+    instruction_sets.chosen()
+
+
+def describe(device: torch.device) -> dict[str, str]:
+    import numba
+
+    return {
+        "numba": numba.__version__,
+        "instruction set": instruction_sets.chosen().name,
+        "threads": f"{torch.get_num_threads()}, on {threads.pool_name()}",
+    }
+
+
+def prepare(problem: Problem, device: torch.device, may_unpack: bool) -> Product:
+    """Never unpacks: the blocked kernel beats torch's matmul even before unpacking is counted."""
+    from bitlinear.backends.cpu.product import CpuProduct
+
+    return CpuProduct(problem, instruction_sets.chosen()).run

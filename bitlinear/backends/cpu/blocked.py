@@ -1,0 +1,263 @@
+"""The kernel for many rows. It is bound by arithmetic, so weights are decoded into cache a piece at
+a time and used for many rows.
+
+Lanes run along the rows. A first pass transposes the input into panels: `[words, lanes]` for
+`lanes` rows, followed by those rows' divisors. The weights then need no transposing, since each
+word of them is broadcast.
+"""
+
+from bitlinear.backends.cpu.arithmetic import BLOCK, BLOCK_BYTES, Arithmetic, Float32
+from bitlinear.backends.cpu.compiler import VARIANTS, Worker, vector_code
+from bitlinear.backends.cpu.emitter import F32, I32, Emitter, Value, Variable
+from bitlinear.backends.cpu.job import STRIP, Job
+from bitlinear.backends.cpu.steps import (
+    base_bytes,
+    claim_desk,
+    claim_share,
+    locate_codes,
+    read_row,
+    read_strip,
+    write_row,
+)
+
+# Rows that share one decoding of the weights.
+BAND = 512
+_MAX_LANES = 16
+
+# The desk starts with a span's decoded weights, [STRIP, max_steps] words; then, in float32, their
+# scales [STRIP], the totals [panels, STRIP, lanes], and one panel's totals as [lanes, STRIP].
+_WEIGHT_ROW_BYTES = Float32.max_steps * 4
+_FACTORS_AT = STRIP * _WEIGHT_ROW_BYTES
+_TOTALS_AT = _FACTORS_AT + STRIP * 4
+_RESULTS_AT = _TOTALS_AT + BAND * STRIP * 4
+DESK_BYTES = _RESULTS_AT + _MAX_LANES * STRIP * 4
+
+
+def panel_bytes(math: Arithmetic, blocks: int) -> int:
+    return (blocks * math.block_words + 1) * math.lanes * 4
+
+
+def make_panel_worker(variant: int) -> Worker:
+    lanes, block_words = VARIANTS[variant].lanes, VARIANTS[variant].block_words
+
+    def fill_panels(job: Job) -> None:
+        inputs, input_bytes = claim_desk(variant, job) + job.rows_at, job.blocks * BLOCK * 4
+        words = job.blocks * block_words
+        while True:
+            index = claim_share(variant, job)
+            if index * lanes >= job.rows:
+                return
+            panel = job.panels + index * (words + 1) * lanes * 4
+            for lane in range(lanes):
+                row = min(index * lanes + lane, job.rows - 1)
+                divisor = panel + (words * lanes + lane) * 4
+                read_row(variant, job, row, inputs + lane * input_bytes, divisor)
+            for word in range(0, words, lanes):
+                target = panel + word * lanes * 4
+                _transpose(variant, job, target, lanes * 4, inputs + word * 4, input_bytes)
+
+    return fill_panels
+
+
+def make_worker(variant: int) -> Worker:
+    math = VARIANTS[variant]
+    lanes, block_words, is_float = math.lanes, math.block_words, not math.zero_point
+    span_blocks = math.max_steps // block_words
+
+    def multiply(job: Job) -> None:
+        desk = claim_desk(variant, job)
+        strips = (job.out_features + STRIP - 1) // STRIP
+        tasks = strips * ((job.rows + BAND - 1) // BAND)
+        divisors_at = job.blocks * block_words * lanes * 4
+        stride = divisors_at + lanes * 4
+        # Float bases are summed as they are decoded. Other scales apply to a span's sums.
+        summed = is_float and job.bases > 1
+        passes = 1 if summed else job.bases
+        group_blocks = job.blocks if summed else job.group_blocks
+        while True:
+            share = claim_share(variant, job)
+            if share >= job.shares:
+                return
+            for task in range(share * tasks // job.shares, (share + 1) * tasks // job.shares):
+                top, first = task // strips * BAND, task % strips * STRIP
+                rows, count = min(BAND, job.rows - top), min(STRIP, job.out_features - first)
+                band = job.panels + top // lanes * stride
+                panels = (rows + lanes - 1) // lanes
+                read_strip(variant, job, desk, first, count)
+                codes = locate_codes(variant, job, desk, first, count)
+                _clear_totals(variant, job, desk, panels)
+                for base in range(passes):
+                    start = 0
+                    while start < job.blocks:
+                        group_end = (start // group_blocks + 1) * group_blocks
+                        stop = min(start + span_blocks, group_end, job.blocks)
+                        if summed:
+                            _decode_summed(variant, job, desk, codes, start, stop)
+                        else:
+                            _decode_base(variant, job, desk, codes, base, start, stop)
+                        _multiply_span(variant, job, desk, band, stride, panels, start, stop)
+                        start = stop
+                for panel in range(panels):
+                    for feature in range(0, count, lanes):
+                        source = desk + _TOTALS_AT + (panel * STRIP + feature) * lanes * 4
+                        target = desk + _RESULTS_AT + feature * 4
+                        _transpose(variant, job, target, STRIP * 4, source, lanes * 4)
+                    for lane in range(min(lanes, rows - panel * lanes)):
+                        row = top + panel * lanes + lane
+                        totals = desk + _RESULTS_AT + lane * STRIP * 4
+                        divisor = band + panel * stride + divisors_at + lane * 4
+                        write_row(variant, job, desk, row, first, count, totals, divisor)
+
+    return multiply
+
+
+@vector_code
+def _clear_totals(e: Emitter, math: Arithmetic, job: Job, desk: Value, panels: Value) -> None:
+    for index in e.range(0, panels * STRIP):
+        e.store(desk + _TOTALS_AT + index * math.lanes * 4, e.constant(math.floats, 0.0))
+
+
+@vector_code
+def _decode_base(
+    e: Emitter,
+    math: Arithmetic,
+    job: Job,
+    desk: Value,
+    strip_codes: Value,
+    base: Value,
+    start: Value,
+    stop: Value,
+) -> None:
+    """Decode the trits of one base, for blocks that lie in one group."""
+    codes = strip_codes + base * base_bytes(e, job, desk, strip_codes)
+    scales = desk + job.scales_at + base * job.scale_base_bytes + start // job.group_blocks * 4
+    _prefetch_next_strip(e, job, codes, start, stop)
+    for feature in e.range(0, STRIP):
+        scale = e.load(scales + feature * job.scale_stride * 4, F32)
+        e.store(desk + _FACTORS_AT + feature * 4, scale)
+        for block in e.range(start, stop):
+            weights = math.decode(e, codes + feature * job.row_bytes + block * BLOCK_BYTES)
+            _store_weights(e, math, desk, feature, block - start, weights)
+
+
+@vector_code
+def _decode_summed(
+    e: Emitter,
+    math: Arithmetic,
+    job: Job,
+    desk: Value,
+    strip_codes: Value,
+    start: Value,
+    stop: Value,
+) -> None:
+    """Decode the scaled sum of all bases."""
+    wide, base_stride = Float32(math.isa), base_bytes(e, job, desk, strip_codes)
+    for base in e.range(0, job.bases):
+        _prefetch_next_strip(e, job, strip_codes + base * base_stride, start, stop)
+    for block in e.range(start, stop):
+        scales = desk + job.scales_at + block // job.group_blocks * 4
+        for feature in e.range(0, STRIP):
+            codes = strip_codes + feature * job.row_bytes + block * BLOCK_BYTES
+            sums = [Variable(e.constant(math.floats, 0.0)) for _ in range(BLOCK // math.lanes)]
+            for base in e.range(0, job.bases):
+                address = scales + base * job.scale_base_bytes + feature * job.scale_stride * 4
+                scale, trits = e.load(address, F32), wide.decode(e, codes + base * base_stride)
+                for total, vector in zip(sums, trits, strict=True):
+                    total.value = e.multiply_add(vector.bitcast(F32), scale, total.value)
+            weights = math.from_floats([total.value for total in sums])
+            _store_weights(e, math, desk, feature, block - start, weights)
+            e.store(desk + _FACTORS_AT + feature * 4, e.constant(F32, 1.0))
+
+
+def _prefetch_next_strip(e: Emitter, job: Job, codes: Value, start: Value, stop: Value) -> None:
+    """A span is a sliver of each row. Meanwhile, fetch as many bytes of the next strip in order."""
+    for offset in e.range(start * STRIP * BLOCK_BYTES, stop * STRIP * BLOCK_BYTES, 64):
+        e.prefetch(codes + STRIP * job.row_bytes + offset)
+
+
+def _store_weights(
+    e: Emitter, math: Arithmetic, desk: Value, feature: Value, block: Value, weights: list[Value]
+) -> None:
+    target = desk + feature * _WEIGHT_ROW_BYTES + block * math.block_words * 4
+    for index, vector in enumerate(weights):
+        e.store(target + index * math.lanes * 4, vector)
+
+
+@vector_code
+def _multiply_span(
+    e: Emitter,
+    math: Arithmetic,
+    job: Job,
+    desk: Value,
+    band: Value,
+    stride: Value,
+    panels: Value,
+    start: Value,
+    stop: Value,
+) -> None:
+    """Add the decoded span's products to the totals, two panels at a time."""
+    steps = (stop - start) * math.block_words
+    inputs = band + start * math.block_words * math.lanes * 4
+    for panel in e.range(0, panels - 1, 2):
+        _multiply_panels(e, math, desk, inputs, stride, [panel, panel + 1], steps)
+    with e.when(panels & 1 > 0):
+        _multiply_panels(e, math, desk, inputs, stride, [panels - 1], steps)
+
+
+def _multiply_panels(
+    e: Emitter,
+    math: Arithmetic,
+    desk: Value,
+    inputs: Value,
+    stride: Value,
+    panels: list[Value],
+    steps: Value,
+) -> None:
+    vector_bytes = math.lanes * 4
+    tile = math.isa.registers * 3 // 8  # with two panels, sums fill three quarters of the registers
+
+    def load_inputs(step: Value) -> list[Value]:
+        return [e.load(inputs + each * stride + step * vector_bytes, math.words) for each in panels]
+
+    offsets = [Variable(e.constant(math.partial_type, 0)) for _ in panels]
+    if math.zero_point:
+        for step in e.range(0, steps):
+            for offset, vector in zip(offsets, load_inputs(step), strict=True):
+                offset.value = math.dot(e, offset.value, vector.like(math.zero_point), vector)
+    for first in e.range(0, STRIP, tile):
+        partials = [[Variable(offset.value * -1) for offset in offsets] for _ in range(tile)]
+        for step in e.range(0, steps):
+            vectors = load_inputs(step)
+            for index, sums in enumerate(partials):
+                word = e.load(desk + (first + index) * _WEIGHT_ROW_BYTES + step * 4, I32)
+                for partial, vector in zip(sums, vectors, strict=True):
+                    partial.value = math.dot(e, partial.value, vector.like(word), vector)
+        for index, sums in enumerate(partials):
+            factor = e.load(desk + _FACTORS_AT + (first + index) * 4, F32)
+            for partial, panel in zip(sums, panels, strict=True):
+                total = desk + _TOTALS_AT + (panel * STRIP + first + index) * vector_bytes
+                part = math.to_floats(e, partial.value)
+                e.store(total, e.multiply_add(part, factor, e.load(total, math.floats)))
+
+
+@vector_code
+def _transpose(
+    e: Emitter,
+    math: Arithmetic,
+    job: Job,
+    target: Value,
+    target_stride: Value,
+    source: Value,
+    source_stride: Value,
+) -> None:
+    """Transpose a square of words, by interleaving its upper and lower rows log2(lanes) times."""
+    lanes, half = math.lanes, math.lanes // 2
+    rows = [e.load(source + row * source_stride, math.words) for row in range(lanes)]
+    for _ in range(half.bit_length()):
+        rows = [
+            upper.shuffle((start + lane // 2 + lane % 2 * lanes for lane in range(lanes)), lower)
+            for upper, lower in zip(rows[:half], rows[half:], strict=True)
+            for start in (0, half)
+        ]
+    for index, row in enumerate(rows):
+        e.store(target + index * target_stride, row)

@@ -1,0 +1,105 @@
+"""Join vector code to Numba, compile kernels, and keep them in Numba's disk cache."""
+
+import ctypes
+import hashlib
+import pickle
+import platform
+import warnings
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import binding
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from bitlinear.backends.cpu.arithmetic import Bfloat16, Float32, Int8
+from bitlinear.backends.cpu.emitter import I64, Emitter, Value
+from bitlinear.backends.cpu.instruction_sets import INSTRUCTION_SETS, InstructionSet
+from bitlinear.backends.cpu.job import JOB_DTYPE, Job
+from bitlinear.backends.cpu.threads import Kernel
+
+# All that a kernel is specialised on. Kernels name theirs by index: Numba can cache a closure over
+# plain numbers, and passes a constant number on to vector code at compile time.
+VARIANTS = [kind(isa) for isa in INSTRUCTION_SETS for kind in (Float32, Bfloat16, Int8)]
+
+Worker = Callable[[Job], None]
+
+
+def vector_code(emit: Callable[..., Value | None]) -> Any:
+    """Make `emit(e, arithmetic, job, *integers)` callable from a kernel as
+    `emit(variant, job, *integers)`. Its instructions are placed inline there."""
+
+    def typer(context: Any, variant: Any, job: Any, *integers: Any) -> Any:
+        arithmetic = VARIANTS[variant.literal_value]
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            e = Emitter(builder)
+            _restrict(builder.function, arithmetic.isa)
+            address = Value(builder, builder.ptrtoint(arguments[1], I64))
+            values = [Value(builder, raw) for raw in cgutils.unpack_tuple(builder, arguments[2])]
+            result = emit(e, arithmetic, _JobReader(e, address), *values)
+            return I64(0) if result is None else result.raw
+
+        return types.int64(variant, job, types.StarArgTuple.from_types(integers)), generate
+
+    typer.__name__ = emit.__name__
+    return intrinsic(prefer_literal=True)(typer)
+
+
+class _JobReader:
+    """Loads the job's fields on entry, outside any loop. LLVM drops those that go unused."""
+
+    def __init__(self, e: Emitter, address: Value) -> None:
+        self.address = address
+        for index, name in enumerate(JOB_DTYPE.names or ()):
+            setattr(self, name, e.load(address + 8 * index, I64))
+
+
+def _restrict(function: Any, isa: InstructionSet) -> None:
+    """Keep LLVM to the instruction set, so that a forced one gives the code its CPUs would get."""
+    if platform.machine().lower() not in ("x86_64", "amd64"):
+        return
+    features = ",".join(f"+{feature}" for feature in isa.features)
+    target = f'"target-cpu"="x86-64" "tune-cpu"="generic" "target-features"="{features}"'
+    set.add(function.attributes, target)  # llvmlite's own `add` knows no string attributes
+    function.attributes.add("noinline")
+
+
+@cache
+def compile_kernel(make_worker: Callable[[int], Worker], variant: int) -> Kernel:
+    """The worker as a C function of the job's address."""
+    compiled = _compile(make_worker, variant)
+    kernel: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
+    kernel.compiled = compiled  # owns the machine code
+    return kernel
+
+
+def _compile(make_worker: Callable[[int], Worker], variant: int) -> Any:
+    worker, arithmetic = make_worker(variant), VARIANTS[variant]
+    # Numba names cache files and symbols after the function, and watches only that function's file.
+    parts = (worker.__name__, arithmetic.isa.name, type(arithmetic).__name__, _fingerprint())
+    worker.__qualname__ = "_".join(parts).replace("-", "_")
+    signature = types.void(numba.from_dtype(JOB_DTYPE))
+    try:
+        return numba.cfunc(signature, cache=True, error_model="numpy")(worker)
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+        kernel = numba.cfunc(signature, error_model="numpy")(worker)
+        warnings.warn(
+            f"bitlinear cannot use its cache of CPU kernels ({error}), so each process compiles "
+            "them again. To repair: set NUMBA_CACHE_DIR to an empty, writable folder",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return kernel
+
+
+@cache
+def _fingerprint() -> str:
+    """Of the kernels' sources and the CPU, so that machines can share a cache folder."""
+    digest = hashlib.sha256(binding.get_host_cpu_name().encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:12]

@@ -1,0 +1,194 @@
+"""Write LLVM vector code as Python.
+
+Running `total.value += e.load(address, floats) * scale` computes nothing: it appends those
+instructions to the function being compiled. So Python's own loops and `if`s unroll and specialise,
+while `e.range` and `e.when` emit the loops and branches that remain at run time.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba.core import cgutils
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32 = ir.FloatType()
+Vector = ir.VectorType
+Operand: TypeAlias = "Value | float | list[int]"
+
+
+def _operator(on_integers: str, on_floats: str = "") -> Callable[["Value", Operand], "Value"]:
+    def emit(self: "Value", other: Operand) -> "Value":
+        instruction = getattr(self.builder, on_floats if self.element == F32 else on_integers)
+        return self._wrap(instruction(self.raw, self.like(other).raw))
+
+    return emit
+
+
+class Value:
+    """A scalar or a vector. Scalar operands are spread over all lanes. Addresses are integers."""
+
+    def __init__(self, builder: ir.IRBuilder, raw: Any) -> None:
+        self.builder, self.raw, self.type = builder, raw, raw.type
+        self.lanes: int = getattr(raw.type, "count", 0)
+        self.element = raw.type.element if self.lanes else raw.type
+
+    __add__ = __radd__ = _operator("add", "fadd")
+    __mul__ = __rmul__ = _operator("mul", "fmul")
+    __sub__ = _operator("sub", "fsub")
+    __truediv__ = _operator("", "fdiv")
+    __floordiv__ = _operator("udiv")
+    __and__ = _operator("and_")
+    __or__ = _operator("or_")
+    __xor__ = _operator("xor")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("lshr")
+    shift_right_signed = _operator("ashr")
+
+    def __lt__(self, other: Operand) -> "Value":
+        return self._wrap(self.builder.icmp_signed("<", self.raw, self.like(other).raw))
+
+    def __gt__(self, other: Operand) -> "Value":
+        return self.like(other) < self
+
+    def __bool__(self) -> bool:
+        raise TypeError("a value is unknown until run time: branch with Emitter.when")
+
+    def equals(self, other: Operand) -> "Value":
+        return self._wrap(self.builder.icmp_signed("==", self.raw, self.like(other).raw))
+
+    def select(self, if_true: "Value", if_false: Operand) -> "Value":
+        return self._wrap(self.builder.select(self.raw, if_true.raw, if_true.like(if_false).raw))
+
+    def min(self, other: Operand) -> "Value":
+        return (self < other).select(self, other)
+
+    def max(self, other: Operand) -> "Value":
+        return (self > other).select(self, other)
+
+    def bitcast(self, element: Any) -> "Value":
+        """The same bits, read as another element type."""
+        lanes = self.lanes * _bits(self.element) // _bits(element)
+        return self._wrap(self.builder.bitcast(self.raw, _shaped(element, lanes)))
+
+    def convert(self, instruction: str, element: Any) -> "Value":
+        """Convert each lane with "zext", "trunc" or "sitofp"."""
+        convert = getattr(self.builder, instruction)
+        return self._wrap(convert(self.raw, _shaped(element, self.lanes)))
+
+    def shuffle(self, lanes: Iterable[int], second: "Value | None" = None) -> "Value":
+        """Pick lanes by number. Those of `second` are numbered after this vector's."""
+        picks = list(lanes)
+        other = ir.Constant(self.type, ir.Undefined) if second is None else second.raw
+        mask = ir.Constant(Vector(I32, len(picks)), picks)
+        return self._wrap(self.builder.shuffle_vector(self.raw, other, mask))
+
+    def like(self, other: Operand) -> "Value":
+        """`other` with the type of this value."""
+        if not isinstance(other, Value):
+            spread = self.lanes and not isinstance(other, list)
+            return self._wrap(ir.Constant(self.type, [other] * self.lanes if spread else other))
+        if other.lanes or not self.lanes:
+            return other
+        single = self.builder.bitcast(other.raw, Vector(other.element, 1))
+        return self._wrap(single).shuffle([0] * self.lanes)
+
+    def _wrap(self, raw: Any) -> "Value":
+        return Value(self.builder, raw)
+
+
+class Variable:
+    """A value that changes across emitted loops and branches. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._builder = initial.builder
+        self._slot = cgutils.alloca_once(self._builder, initial.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot))
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        self._builder.store(value.raw, self._slot)
+
+
+class Emitter:
+    def __init__(self, builder: ir.IRBuilder) -> None:
+        self.builder = builder
+
+    def constant(self, kind: Any, value: Operand) -> Value:
+        return Value(self.builder, ir.Constant(kind, None)).like(value)
+
+    def load(self, address: Value, kind: Any) -> Value:
+        return Value(self.builder, self.builder.load(self._pointer(address, kind), align=1))
+
+    def store(self, address: Value, value: Value) -> None:
+        self.builder.store(value.raw, self._pointer(address, value.type), align=1)
+
+    def copy(self, target: Value, source: Value, size: Value) -> None:
+        target, source = self._pointer(target, I8), self._pointer(source, I8)
+        cgutils.raw_memcpy(self.builder, target, source, size.raw, 1)
+
+    def address_of(self, value: Value) -> Value:
+        """The address of a copy on the stack."""
+        slot = cgutils.alloca_once(self.builder, value.type)
+        self.builder.store(value.raw, slot)
+        return Value(self.builder, self.builder.ptrtoint(slot, I64))
+
+    def prefetch(self, address: Value) -> None:
+        """Ask for a cache line. This is only a hint, so the address need not be valid."""
+        pointer = Value(self.builder, self._pointer(address, I8))
+        read, keep_in_l2, data = (self.constant(I32, flag) for flag in (0, 2, 1))
+        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, read, keep_in_l2, data)
+
+    def fetch_and_increment(self, address: Value) -> Value:
+        pointer = self._pointer(address, I64)
+        return Value(self.builder, self.builder.atomic_rmw("add", pointer, I64(1), "monotonic"))
+
+    def multiply_add(self, left: Value, right: Operand, addend: Value) -> Value:
+        return self.call(
+            f"llvm.fmuladd.v{left.lanes}f32", left.type, left, left.like(right), addend
+        )
+
+    def call(self, name: str, result: Any, *arguments: Value) -> Value:
+        signature = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, name)
+        return Value(self.builder, self.builder.call(function, [each.raw for each in arguments]))
+
+    def range(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
+        """Emit a loop: the body of the Python `for` runs once, and becomes the loop's body."""
+        builder, index = self.builder, Variable(self.constant(I64, start))
+        test, body, end = (builder.append_basic_block(name) for name in ("test", "body", "end"))
+        builder.branch(test)
+        builder.position_at_end(test)
+        builder.cbranch((index.value < stop).raw, body, end)
+        builder.position_at_end(body)
+        yield index.value
+        index.value += step
+        builder.branch(test).set_metadata("llvm.loop", self._without_unrolling())
+        builder.position_at_end(end)
+
+    def when(self, condition: Value) -> AbstractContextManager[None]:
+        return self.builder.if_then(condition.raw)
+
+    def _without_unrolling(self) -> Any:
+        """Bodies are unrolled here already; more would only lengthen compilation."""
+        module = self.builder.module
+        option = module.add_metadata(["llvm.loop.unroll.disable"])
+        loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+        loop.operands = (loop, option)  # LLVM wants a loop's metadata to begin with itself
+        return loop
+
+    def _pointer(self, address: Value, kind: Any) -> Any:
+        return self.builder.inttoptr(address.raw, kind.as_pointer())
+
+
+def _bits(element: Any) -> int:
+    return 32 if element == F32 else element.width
+
+
+def _shaped(element: Any, lanes: int) -> Any:
+    return Vector(element, lanes) if lanes else element

@@ -1,0 +1,80 @@
+"""The record that describes one call to the threads that run it."""
+
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bitlinear.backends.base import Problem
+from bitlinear.backends.cpu.arithmetic import BLOCK, BLOCK_BYTES
+from bitlinear.backends.cpu.floats import DTYPE_CODES
+from bitlinear.packing import TRITS_PER_BYTE, ceil_div
+
+# Work is dealt out in strips of this many output features: a multiple of every tile's width.
+STRIP = 48
+CACHE_LINE = 64
+
+
+class Plan(NamedTuple):
+    """The fields that are the same for every call of a layer."""
+
+    out_features: int
+    in_features: int
+    bases: int
+    row_bytes: int  # of codes
+    blocks: int  # in a row
+    group_blocks: int
+    scale_stride: int  # scales from one feature to the next: 0 if the matrix has just one
+    dtype: int
+    scale_dtype: int
+    bias_dtype: int
+    # Each thread has `desk_bytes` of scratch memory, its desk. The kernel's own part comes first.
+    bias_at: int  # float32 [STRIP]
+    scales_at: int  # float32 [bases, STRIP, scale_stride], bases `scale_base_bytes` apart
+    scale_base_bytes: int
+    codes_at: int  # a copy of a strip's codes, if reading them in place would overrun the tensor
+    rows_at: int  # rows of input, `blocks * BLOCK * 4` bytes apart
+    desk_bytes: int
+
+
+# Two counters that threads draw from, then what changes with each call.
+_CALL_FIELDS = ("next_desk", "next_share", "shares", "desks", "panels", "rows")
+_TENSOR_FIELDS = ("x", "codes", "scales", "bias", "out")
+JOB_DTYPE = np.dtype([(name, np.int64) for name in _CALL_FIELDS + _TENSOR_FIELDS + Plan._fields])
+JOB_STRUCT = struct.Struct(f"{len(_CALL_FIELDS + _TENSOR_FIELDS)}q{8 * len(Plan._fields)}s")
+# A record with those fields: integers in Numba code, and emitter values in vector code.
+Job = Any
+
+
+def make_plan(problem: Problem, kernel_bytes: int, input_rows: int) -> Plan:
+    """For a kernel whose desks hold `kernel_bytes` of its own and `input_rows` rows."""
+    row_bytes = ceil_div(problem.in_features, TRITS_PER_BYTE)
+    blocks = ceil_div(problem.in_features, BLOCK)
+    scale_stride = 0 if problem.group_size == "matrix" else problem.groups
+    scale_base_bytes = whole_lines(STRIP * problem.groups * 4)
+    bias_at = whole_lines(kernel_bytes)
+    scales_at = bias_at + whole_lines(STRIP * 4)
+    codes_at = scales_at + problem.bases * scale_base_bytes
+    rows_at = codes_at + whole_lines(problem.bases * STRIP * row_bytes + BLOCK_BYTES)
+    return Plan(
+        out_features=problem.out_features,
+        in_features=problem.in_features,
+        bases=problem.bases,
+        row_bytes=row_bytes,
+        blocks=blocks,
+        group_blocks=blocks if problem.groups == 1 else int(problem.group_size) // BLOCK,
+        scale_stride=scale_stride,
+        dtype=DTYPE_CODES[problem.dtype],
+        scale_dtype=DTYPE_CODES[problem.scale_dtype],
+        bias_dtype=DTYPE_CODES[problem.bias_dtype or problem.dtype],
+        bias_at=bias_at,
+        scales_at=scales_at,
+        scale_base_bytes=scale_base_bytes,
+        codes_at=codes_at,
+        rows_at=rows_at,
+        desk_bytes=rows_at + input_rows * blocks * BLOCK * 4,
+    )
+
+
+def whole_lines(size: int) -> int:
+    return ceil_div(size, CACHE_LINE) * CACHE_LINE

@@ -1,0 +1,80 @@
+"""Run a kernel on several threads.
+
+torch's OpenMP threads spin for a while after each operator, so a second pool would have to fight
+them for the cores. Kernels therefore run on those very threads wherever that is possible.
+"""
+
+import ctypes
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_FORKED_WITHOUT_EXEC = 0x40  # a bit of the flags in Linux's /proc/self/stat
+# Below these many vector instructions, waking other threads takes longer than the work.
+_MIN_OPENMP_WORK = 20_000
+_MIN_PYTHON_POOL_WORK = 2_000_000
+
+Kernel = Callable[[int], None]
+
+
+def _is_forked() -> bool:
+    try:
+        flags = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]
+    except (OSError, IndexError):
+        return False
+    return bool(int(flags) & _FORKED_WITHOUT_EXEC)
+
+
+def _find_openmp() -> Any:
+    """`GOMP_parallel` of the OpenMP library that torch is linked to, if it is safe to call."""
+    if _is_forked() or "backend: OpenMP" not in torch.__config__.parallel_info():
+        return None
+    try:
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    parallel.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    parallel.restype = None
+    return parallel
+
+
+def _forget_threads() -> None:
+    """A forked child inherits pools without their threads, and would wait for those for ever."""
+    global _openmp, _python_pool
+    _openmp, _python_pool = None, ThreadPoolExecutor(os.cpu_count(), "bitlinear")
+
+
+_openmp = _find_openmp()
+_python_pool = ThreadPoolExecutor(os.cpu_count(), "bitlinear")  # starts threads only when used
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_threads)
+
+
+def pool_name() -> str:
+    return "a Python thread pool" if _openmp is None else "torch's OpenMP pool"
+
+
+def count_for(work: int) -> int:
+    """One thread or all of torch's: OpenMP would end the threads that a smaller team leaves out."""
+    if work < (_MIN_PYTHON_POOL_WORK if _openmp is None else _MIN_OPENMP_WORK):
+        return 1
+    return torch.get_num_threads()
+
+
+def run(kernel: Kernel, job: int, count: int) -> None:
+    """Call `kernel(job)` on up to `count` threads at once. ctypes releases the GIL meanwhile."""
+    if count == 1:
+        kernel(job)
+    elif _openmp is not None:
+        _openmp(kernel, job, count, 0)
+    else:
+        helpers = [_python_pool.submit(kernel, job) for _ in range(count - 1)]
+        try:
+            kernel(job)
+        finally:
+            # All the work is claimed by now, so a helper that has not started is not needed.
+            wait([helper for helper in helpers if not helper.cancel()])
