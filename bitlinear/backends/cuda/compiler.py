@@ -1,0 +1,129 @@
+"""Kernel source to machine code, through NVRTC and a cache on disk. Needs no GPU."""
+
+import hashlib
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+_PACKAGE = Path(__file__).resolve().parents[2]
+# Inside the package once installed, beside it in a checkout.
+KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
+
+_OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--diag-suppress=177,179,186,550")
+
+
+class CompileError(RuntimeError):
+    """NVRTC refused a kernel."""
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    ptx: str
+    log: str  # has the registers and spills
+
+
+def architecture(capability: tuple[int, int]) -> str:
+    # Only the "a" target has wgmma.
+    return "sm_90a" if capability == (9, 0) else f"sm_{capability[0]}{capability[1]}"
+
+
+@cache
+def nvrtc_version() -> str:
+    from cuda.bindings import nvrtc
+
+    _, major, minor = nvrtc.nvrtcVersion()
+    return f"{major}.{minor}"
+
+
+def supported_capabilities() -> list[tuple[int, int]]:
+    from cuda.bindings import nvrtc
+
+    _, numbers = nvrtc.nvrtcGetSupportedArchs()
+    return [divmod(number, 10) for number in numbers]
+
+
+def compile_source(source: str, arch: str) -> Compiled:
+    from cuda.bindings import nvrtc
+
+    names, texts = zip(*_kernel_files().items(), strict=True)
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"variant.cu", len(names), texts, names)
+
+    def read(what: str) -> bytes:
+        _, size = getattr(nvrtc, f"nvrtcGet{what}Size")(program)
+        buffer = b" " * size
+        getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
+        return buffer
+
+    try:
+        options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={arch}")]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = read("ProgramLog").decode(errors="replace").rstrip("\0")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            version = nvrtc_version()
+            raise CompileError(f"NVRTC {version} cannot compile for {arch}: {status.name}\n{log}")
+        return Compiled(read("CUBIN"), read("PTX").decode().rstrip("\0"), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("BITLINEAR_CACHE"):
+        return Path(chosen) / "cuda"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bitlinear" / "cuda"
+
+
+@contextmanager
+def cubin_file(source: str, arch: str) -> Iterator[Path]:
+    """The path of the compiled kernel. A cached file counts only if its checksum holds."""
+    key = repr((source, arch, _OPTIONS, nvrtc_version(), _kernel_files()))
+    path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.cubin"
+    if _is_intact(path):
+        yield path
+        return
+    cubin = compile_source(source, arch).cubin
+    try:
+        # The driver reads only what the ELF header names, so the checksum can follow it.
+        _write_atomically(path, cubin + hashlib.sha256(cubin).digest())
+    except OSError as error:
+        warnings.warn(
+            f"cannot cache kernels in {path.parent} ({error.strerror}), so each process compiles "
+            "them again; set BITLINEAR_CACHE to a writable folder",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / path.name
+            path.write_bytes(cubin)
+            yield path
+    else:
+        yield path
+
+
+@cache
+def _kernel_files() -> dict[bytes, bytes]:
+    files = {path.name.encode(): path.read_bytes() for path in sorted(KERNELS.glob("*.cu*"))}
+    if not files:
+        raise FileNotFoundError(f"the kernel sources are missing from {KERNELS}")
+    return files
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    size = hashlib.sha256().digest_size
+    return hashlib.sha256(content[:-size]).digest() == content[-size:]
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        partial = Path(folder) / path.name
+        partial.write_bytes(content)
+        partial.replace(path)

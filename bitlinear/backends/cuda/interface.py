@@ -1,0 +1,36 @@
+"""What planning and launching need from a GPU. The tests supply an emulated one."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+
+class Hardware(NamedTuple):
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_bytes: int  # the most that one block may use
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == (9, 0)
+
+
+class Kernel(NamedTuple):
+    name: str
+    source: str
+    threads: int
+    shared_bytes: int
+    arguments: str  # a `struct` format: the first parameter, then a TensorMap if there is one
+
+
+# launch(blocks, *arguments)
+Launch = Callable[..., None]
+
+
+class Device(Protocol):
+    hardware: Hardware
+
+    def load(self, kernel: Kernel) -> Launch:
+        """Compile the kernel, or find it in the cache."""
+
+    def tensor_map(self, address: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
+        """Describe a matrix to the copy engine, in swizzled boxes that are 128 bytes wide."""

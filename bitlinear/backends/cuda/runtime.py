@@ -1,0 +1,133 @@
+"""Loading and launching kernels on one GPU: all that touches CuPy and the CUDA driver."""
+
+import ctypes
+import struct
+import threading
+from functools import cache, lru_cache
+from typing import Any
+
+import cupy
+import torch
+from cuda.bindings import driver
+
+from bitlinear.backends.cuda import compiler
+from bitlinear.backends.cuda.interface import Hardware, Kernel
+
+_SUCCESS = driver.CUresult.CUDA_SUCCESS
+_TENSOR_MAP_BYTES = 128
+
+
+@cache
+class Gpu:
+    """Implements `interface.Device`."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        properties = torch.cuda.get_device_properties(index)
+        self.hardware = Hardware(
+            (properties.major, properties.minor),
+            properties.multi_processor_count,
+            properties.shared_memory_per_block_optin,
+        )
+        self._functions: dict[Kernel, Any] = {}
+
+    def load(self, kernel: Kernel) -> "Launcher":
+        if kernel not in self._functions:
+            arch = compiler.architecture(self.hardware.capability)
+            with compiler.cubin_file(kernel.source, arch) as path, cupy.cuda.Device(self.index):
+                function = cupy.RawModule(path=str(path)).get_function(kernel.name)
+                function.max_dynamic_shared_size_bytes = kernel.shared_bytes
+                # One split of the L1 cache for all, since changing it drains the multiprocessor.
+                function.preferred_shared_memory_carveout = 100
+                # The RawKernel keeps the module, and so the handle, alive.
+                handle = driver.CUfunction(function.kernel.ptr)
+            self._functions.setdefault(kernel, (function, handle))
+        overlap = self.hardware.capability >= (9, 0)
+        return Launcher(self.index, kernel, self._functions[kernel][1], overlap)
+
+    def tensor_map(self, address: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
+        return _tensor_map(self.index, address, rows, row_bytes, box_rows)
+
+
+class Launcher(threading.local):
+    """Launches one kernel on torch's current stream. Each thread has its own argument buffer.
+
+    CuPy cannot pass launch attributes, and converting tensors for it costs several times the
+    launch itself, so this hands the driver raw addresses.
+    """
+
+    def __init__(self, index: int, kernel: Kernel, handle: Any, overlap: bool) -> None:
+        config = driver.CUlaunchConfig()
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.blockDimX, config.sharedMemBytes = kernel.threads, kernel.shared_bytes
+        if overlap:
+            attribute = driver.CUlaunchAttribute()
+            names = driver.CUlaunchAttributeID
+            attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+        layout = struct.Struct(kernel.arguments)
+        buffer = ctypes.create_string_buffer(layout.size + _TENSOR_MAP_BYTES)
+        start = ctypes.addressof(buffer)
+        # The operands, then the tensor map of a kernel that takes one.
+        pointers = (ctypes.c_void_p * 2)(start, start + max(layout.size - _TENSOR_MAP_BYTES, 0))
+        self.pointers, self.name = pointers, kernel.name
+        self.state = (index, config, handle, layout.pack_into, buffer, ctypes.addressof(pointers))
+
+    def __call__(self, blocks: int, *arguments: object) -> None:
+        index, config, handle, pack_into, buffer, pointers = self.state
+        pack_into(buffer, 0, *arguments)
+        config.gridDimX = blocks
+        config.hStream = torch._C._cuda_getCurrentRawStream(index)
+        if torch._C._cuda_getDevice() == index:
+            (status,) = driver.cuLaunchKernelEx(config, handle, pointers, 0)
+            if status == _SUCCESS:
+                return
+        # Another GPU is current, or this thread has not used CUDA yet.
+        with _PrimaryContext(index):
+            _check(f"launching {self.name}", *driver.cuLaunchKernelEx(config, handle, pointers, 0))
+
+
+class _PrimaryContext:
+    """Makes the context that torch uses on a GPU current, and then restores the previous one."""
+
+    def __init__(self, index: int) -> None:
+        self.context = _primary_context(index)
+
+    def __enter__(self) -> None:
+        _check("entering the CUDA context", *driver.cuCtxPushCurrent(self.context))
+
+    def __exit__(self, *_: object) -> None:
+        driver.cuCtxPopCurrent()
+
+
+@cache
+def _primary_context(index: int) -> Any:
+    device = _check("finding the GPU", *driver.cuDeviceGet(index))
+    return _check("finding the CUDA context", *driver.cuDevicePrimaryCtxRetain(device))
+
+
+@lru_cache(maxsize=1024)
+def _tensor_map(index: int, address: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
+    with _PrimaryContext(index):
+        encoded = driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            2,
+            address,
+            [driver.cuuint64_t(row_bytes), driver.cuuint64_t(rows)],
+            [driver.cuuint64_t(row_bytes)],
+            [driver.cuuint32_t(128), driver.cuuint32_t(box_rows)],
+            [driver.cuuint32_t(1), driver.cuuint32_t(1)],
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    tensor_map = _check("describing the input to the copy engine", *encoded)
+    return ctypes.string_at(tensor_map.getPtr(), _TENSOR_MAP_BYTES)
+
+
+def _check(action: str, status: Any, result: Any = None) -> Any:
+    if status != _SUCCESS:
+        raise RuntimeError(f"CUDA failed while {action}: {status.name}")
+    return result

@@ -1,0 +1,241 @@
+"""The kernel families, and the compile-time settings that make one variant of each."""
+
+from dataclasses import dataclass, fields
+from typing import ClassVar
+
+import torch
+
+from bitlinear.backends.base import Problem
+from bitlinear.packing import ceil_div
+
+C_TYPES = {
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat16",
+    torch.float32: "float",
+    torch.int8: "Int8",
+}
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step
+
+
+def group_width(problem: Problem) -> int:
+    return int(problem.group_size) if problem.groups > 1 else problem.in_features
+
+
+def scale_comes_last(problem: Problem) -> bool:
+    return problem.bases == 1 and problem.groups == 1
+
+
+@dataclass(frozen=True)
+class Variant:
+    """Each field becomes a constant of the kernel: `warps_k` is `kWarpsK`."""
+
+    family: ClassVar[str]
+
+    def block_threads(self) -> int:
+        raise NotImplementedError
+
+    def shared_bytes(self, problem: Problem) -> int:
+        """The kernel asserts at compile time that this is enough."""
+        return 0
+
+    def macros(self, problem: Problem) -> list[str]:
+        return []
+
+    def source(self, problem: Problem) -> str:
+        settings = {
+            "value": problem.dtype,
+            "scale": problem.scale_dtype,
+            "bias": problem.bias_dtype or problem.dtype,
+            "in": problem.in_features,
+            "bases": problem.bases,
+            "group": group_width(problem),
+            "matrix_scale": problem.group_size == "matrix",
+            "has_bias": problem.bias_dtype is not None,
+            "int8": problem.activations == "int8",
+            "shared_bytes": self.shared_bytes(problem),
+            **{field.name: getattr(self, field.name) for field in fields(self)},
+        }
+        lines = [
+            '#include "types.cuh"',
+            *(declaration(name, value) for name, value in settings.items()),
+            *self.macros(problem),
+            f'#include "{self.family}.cu"',
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def declaration(name: str, value: int | torch.dtype) -> str:
+    camel = name.title().replace("_", "")
+    if isinstance(value, torch.dtype):
+        return f"using {camel} = {C_TYPES[value]};"
+    return f"constexpr {type(value).__name__} k{camel} = {str(value).lower()};"
+
+
+@dataclass(frozen=True)
+class Tiled(Variant):
+    """A product whose clusters of `ranks` blocks each own `features` x `tokens` outputs."""
+
+    tokens: int
+    tiles: int  # of 16 features, for each warp
+    stages: int
+    ranks: int
+    prefetch_k: int  # inputs whose weights a block sends to the L2 cache ahead of its start
+    resident_blocks: int  # that must fit on one multiprocessor, which caps the registers
+
+    @property
+    def features(self) -> int:
+        raise NotImplementedError
+
+    def blocks(self, out_features: int, rows: int) -> int:
+        return ceil_div(out_features, self.features) * ceil_div(rows, self.tokens) * self.ranks
+
+    def rounded_input(self, problem: Problem) -> torch.dtype | None:
+        """The dtype in which a separate kernel must hand over int8 values, if one must."""
+        raise NotImplementedError
+
+    def macros(self, problem: Problem) -> list[str]:
+        return ["#define CLUSTER " + (f"__cluster_dims__({self.ranks})" if self.ranks > 1 else "")]
+
+    def _partial_sum_bytes(self) -> int:
+        return self.tokens * (self.features + 4) * 4
+
+
+@dataclass(frozen=True)
+class Decode(Tiled):
+    """See kernels/decode.cu."""
+
+    family: ClassVar[str] = "decode"
+
+    warps_n: int
+    warps_k: int
+    run: int
+    quantize_here: bool
+    early: bool = False
+    late_start: bool = False
+
+    @property
+    def features(self) -> int:
+        return 16 * self.tiles * self.warps_n
+
+    def block_threads(self) -> int:
+        return 32 * self.warps_n * self.warps_k
+
+    def rounded_input(self, problem: Problem) -> torch.dtype | None:
+        return torch.int8 if problem.activations == "int8" and not self.quantize_here else None
+
+    def rank_k(self, problem: Problem) -> int:
+        """The inputs that fall to one block."""
+        return round_up(ceil_div(problem.in_features, self.ranks), 64 * self.run)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        stage_k, rank_k = 64 * self.run * self.warps_k, self.rank_k(problem)
+        row_bytes = (stage_k // 64 | 1) * 16
+        if not scale_comes_last(problem):
+            groups = 1 if problem.groups == 1 else ceil_div(stage_k, group_width(problem)) + 1
+            row_bytes += 4 * ((groups if problem.scale_dtype.itemsize == 4 else groups // 2 + 1) | 1)
+        stage = problem.bases * self.features * row_bytes
+        slots = min(self.stages, ceil_div(rank_k, stage_k))
+        if self.quantize_here:
+            inputs = slots * stage + self._token_bytes(problem, rank_k)
+        else:
+            inputs = slots * (stage + self._token_bytes(problem, stage_k))
+        partials = self.warps_k * self._partial_sum_bytes()
+        working = max(inputs, partials) if partials > 8192 else inputs + partials
+        return working + 8 * self.features + 256
+
+    def _token_bytes(self, problem: Problem, inputs: int) -> int:
+        size, padding = (1, 64) if problem.activations == "int8" else (problem.dtype.itemsize, 16)
+        return self.tokens * (round_up(inputs * size, 128) + padding)
+
+
+@dataclass(frozen=True)
+class Prefill(Tiled):
+    """See kernels/prefill.cu."""
+
+    family: ClassVar[str] = "prefill"
+    STEP_BYTES: ClassVar[int] = 128
+
+    warps: int
+    wgmma: bool
+
+    @property
+    def features(self) -> int:
+        return 16 * self.tiles * self.warps
+
+    def block_threads(self) -> int:
+        return 32 * self.warps
+
+    @staticmethod
+    def operand(problem: Problem) -> torch.dtype:
+        """What the tensor cores multiply."""
+        integer = problem.activations == "int8" and scale_comes_last(problem)
+        return torch.int8 if integer else problem.dtype
+
+    def rounded_input(self, problem: Problem) -> torch.dtype | None:
+        return self.operand(problem) if problem.activations == "int8" else None
+
+    def shared_bytes(self, problem: Problem) -> int:
+        ring = self.stages * self.tokens * self.STEP_BYTES
+        if self.ranks > 1:
+            ring = max(ring, self._partial_sum_bytes())
+        codes = problem.bases * 2 * self.tiles * 64 * (8 * self.operand(problem).itemsize + 2)
+        scales = 32 if scale_comes_last(problem) else problem.bases * 256 * self.tiles
+        terms = 8 * self.features + 4 * self.tokens
+        return ring + self.warps * (codes + scales) + terms + 16 * self.stages
+
+    def macros(self, problem: Problem) -> list[str]:
+        wgmma = _wgmma_macros(self.tokens, self.operand(problem)) if self.wgmma else []
+        return super().macros(problem) + wgmma
+
+
+def _wgmma_macros(tokens: int, operand: torch.dtype) -> list[str]:
+    count = tokens // 2
+    if operand == torch.int8:
+        types, constraint, signs_and_transpose = "k32.s32.s8.s8", "+r", ""
+    else:
+        name = "f16" if operand == torch.float16 else "bf16"
+        types, constraint, signs_and_transpose = f"k16.f32.{name}.{name}", "+f", ", 1, 1, 0"
+    sums = ", ".join(f"%{index}" for index in range(count))
+    weights = ", ".join(f"%{count + index}" for index in range(4))
+    instruction = (
+        f"wgmma.mma_async.sync.aligned.m64n{tokens}{types} "
+        f"{{{sums}}}, {{{weights}}}, %{count + 4}, 1{signs_and_transpose};"
+    )
+    operands = ", ".join(f'"{constraint}"(sums[{index}])' for index in range(count))
+    return [f'#define WGMMA_INSTRUCTION "{instruction}"', f"#define WGMMA_SUMS(sums) {operands}"]
+
+
+@dataclass(frozen=True)
+class Quantize(Variant):
+    """See kernels/quantize.cu."""
+
+    family: ClassVar[str] = "quantize"
+    PIECE: ClassVar[int] = 16  # rounded rows are padded to a multiple of this many values
+
+    rounded: torch.dtype
+    threads: int
+
+    def block_threads(self) -> int:
+        return self.threads
+
+    def shared_bytes(self, problem: Problem) -> int:
+        return 128
+
+
+@dataclass(frozen=True)
+class Unpack(Variant):
+    """See kernels/unpack.cu."""
+
+    family: ClassVar[str] = "unpack"
+
+    threads: int = 256
+    features_each: int = 4  # for each thread, so that several loads are in flight
+
+    def block_threads(self) -> int:
+        return self.threads
+
+    def blocks(self, features: int, in_features: int) -> int:
+        return ceil_div(ceil_div(features, self.features_each) * (in_features // 8), self.threads)

@@ -1,0 +1,105 @@
+// Moving 16-byte pieces of rows whose length is not a multiple of 16 bytes. Nothing here reads past
+// the end of a row, and what lies past it arrives as zeros. Tensors start on 16-byte boundaries.
+#pragma once
+#include "layer.cuh"
+
+// `left` counts the bytes from `global` to the end of the row, and may be negative.
+template <int kPitch> DEVICE Words load_piece(const u8* global, int left) {
+  Words piece = {};
+  if constexpr (kPitch % 16 == 0) {
+    if (left > 0) piece = at<Words>(global);
+  } else if constexpr (kPitch % 4 == 0) {
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      if (left > 4 * i) piece[i] = at<u32>(global + 4 * i);
+  } else if (left >= 20) {
+    const int skew = u64(global) & 3;
+    const u32* aligned = reinterpret_cast<const u32*>(global - skew);
+#pragma unroll
+    for (int i = 0; i < 4; i++) piece[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * skew);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 16; i++)
+      if (i < left) piece[i / 4] |= u32(global[i]) << i % 4 * 8;
+  }
+  return piece;
+}
+
+template <int kPitch> DEVICE void copy_piece(u8* shared, const u8* global, int left) {
+  constexpr int kAlignment = gcd(kPitch, 16);
+  if constexpr (kAlignment >= 4) {
+#pragma unroll
+    for (int part = 0; part < 16; part += kAlignment)
+      copy_async<kAlignment>(shared + part, global + part, left > part ? kAlignment : 0);
+  } else {
+    at<Words>(shared) = load_piece<kPitch>(global, left);
+  }
+}
+
+// Copies boxes of kRows x kBytes from a matrix whose rows are kPitch bytes apart. A thread's pieces
+// lie at constant distances from its first, whose address it works out once.
+template <int kRows, int kBytes, int kPitch, int kSharedPitch, int kThreads>
+struct BoxCopier {
+  static constexpr int kAcross = gcd(kBytes / 16, kThreads), kDown = kThreads / kAcross;
+
+  const u8* global;
+  int shared_offset, rows_left, bytes_left;
+
+  // The part of the matrix to copy from has `rows` x `bytes`. Rows past it are not written.
+  DEVICE BoxCopier(const u8* corner, int rows, int bytes) {
+    const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * 16;
+    global = corner + u64(row) * kPitch + column;
+    shared_offset = row * kSharedPitch + column;
+    rows_left = lesser(rows, kRows) - row;
+    bytes_left = bytes - column;
+    pin(global), pin(shared_offset), pin(rows_left), pin(bytes_left);
+  }
+
+  DEVICE void copy(u8* shared, int first_byte, u64 plane = 0) const {
+#pragma unroll
+    for (int row = 0; row < kRows; row += kDown) {
+      if (row >= rows_left) break;
+#pragma unroll
+      for (int column = 0; column < kBytes; column += 16 * kAcross)
+        copy_piece<kPitch>(shared + shared_offset + row * kSharedPitch + column,
+                           global + plane + first_byte + (u64(row) * kPitch + column),
+                           bytes_left - first_byte - column);
+    }
+  }
+};
+
+// Calls visit(index) for each index below kCount, with the indices dealt out to the block's threads.
+template <int kCount, int kThreads, class Visit> DEVICE void share_out(Visit visit) {
+#pragma unroll
+  for (int first = 0; first < kCount; first += kThreads)
+    if (first + kThreads <= kCount || first + threadIdx.x < kCount) visit(first + threadIdx.x);
+}
+
+DEVICE void prefetch_bytes(const void* first, const void* last) {
+  const u64 begin = u64(first) & ~15ull, end = u64(last) & ~15ull;
+  if (begin < end) prefetch_to_l2(reinterpret_cast<const void*>(begin), int(end - begin));
+}
+
+// Starts a block's weights on their way to the L2 cache while the previous kernel still runs.
+// Unlike an early load, this stays right if that kernel is writing the weights.
+template <int kFeatures, int kThreads>
+DEVICE void prefetch_weights(const Weight& weight, int first_feature, int k_begin, int k_end) {
+  const int features = lesser(kFeatures, weight.features - first_feature);
+  if (k_begin >= k_end) return;
+  if (k_end - k_begin == kIn) {  // whole rows lie back to back
+    if (threadIdx.x < kBases) {
+      const u8* codes = weight.row_codes(threadIdx.x, first_feature);
+      prefetch_bytes(codes, codes + features * kRowBytes);
+    }
+  } else {
+    share_out<kBases * kFeatures, kThreads>([&](u32 index) {
+      const u8* codes = weight.row_codes(index / kFeatures, first_feature + index % kFeatures);
+      prefetch_bytes(codes + k_begin / 4, codes + k_end / 4);
+    });
+  }
+  const int base = kThreads - 1 - threadIdx.x;
+  if (base < kBases && k_begin == 0 && !kMatrixScale) {
+    const Scale* scales = weight.row_scales(base, first_feature);
+    prefetch_bytes(scales, scales + features * kGroups);
+  }
+}

@@ -1,0 +1,192 @@
+// One small function for each PTX instruction. All inline assembly lives here, so that the tests
+// can swap this file for an emulation and run every kernel without a GPU.
+#pragma once
+#include "types.cuh"
+
+DEVICE u8* shared_memory() {
+  // 1024 bytes is the period of the swizzle that TMA and wgmma share.
+  extern __shared__ __align__(1024) u8 shared_bytes[];
+  return shared_bytes;
+}
+
+DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Stops the compiler from moving the work on a value past this point, in either direction.
+DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void pin(const u8*& value) { asm volatile("" : "+l"(value)::"memory"); }
+
+// ---- Conversions and arithmetic ----
+
+DEVICE float to_float(float value) { return value; }
+DEVICE float to_float(BFloat16 value) { return __uint_as_float(u32(value.bits) << 16); }
+DEVICE float to_float(Half value) {
+  float result;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
+  return result;
+}
+
+template <class T> DEVICE u32 round_pair(float low, float high) {
+  u32 pair;
+  if constexpr (kSame<T, Half>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+template <class T> DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
+  u32 pair;
+  if constexpr (kSame<T, Half>) asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+  return pair;
+}
+
+// Unlike fmaxf, this lets a NaN through.
+DEVICE float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+// ---- Overlap with the neighbouring kernels in the stream (Hopper and later) ----
+
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Address and size are multiples of 16.
+DEVICE void prefetch_to_l2(const void* global, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+#endif
+}
+
+// ---- Copies into shared memory ----
+
+// Copies `valid` bytes and fills the rest of the kBytes with zeros.
+template <int kBytes> DEVICE void copy_async(void* shared, const void* global, int valid) {
+  if constexpr (kBytes == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 ::"r"(shared_address(shared)), "l"(global), "r"(valid) : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
+                 ::"r"(shared_address(shared)), "l"(global), "r"(valid), "n"(kBytes) : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int kPending> DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Lanes 8m to 8m + 7 name the 16-byte rows of matrix m. Lane 4g + t gets word t of each row g.
+DEVICE Vector<u32, 2> load_two_matrices(const void* row) {
+  Vector<u32, 2> words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1]) : "r"(shared_address(row)) : "memory");
+  return words;
+}
+
+DEVICE Words load_four_matrices(const void* row) {
+  Words words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row)) : "memory");
+  return words;
+}
+
+// ---- Tensor cores, one warp at a time: sums[16 x 8] += a[16 x k] * b[k x 8] ----
+
+#define MMA(shape_and_types, constraint)                                                    \
+  asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
+      "{%0, %1, %2, %3};"                                                                   \
+      : constraint(sums[0]), constraint(sums[1]), constraint(sums[2]), constraint(sums[3])  \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+template <class T, class Sum> DEVICE void mma(Sum* sums, const Words& a, u32 b0, u32 b1) {
+  if constexpr (kSame<T, Int8>) MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+  else if constexpr (kSame<T, Half>) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  else MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+}
+
+// ---- Clusters of kRanks blocks (Hopper and later; one rank works anywhere) ----
+
+template <int kRanks> DEVICE void sync_cluster() {
+  if constexpr (kRanks == 1) __syncthreads();
+  else asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// Keeps a block's shared memory alive until its neighbours have read it. Orders nothing else.
+template <int kRanks> DEVICE void leave_cluster() {
+  if constexpr (kRanks > 1)
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same place in the shared memory of another block of the cluster.
+template <int kRanks, class T> DEVICE const T* in_rank(const T* shared, int rank) {
+  if constexpr (kRanks > 1) asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
+  return shared;
+}
+
+// ---- Hopper's copy engine and warpgroup tensor cores ----
+
+#ifdef WGMMA_INSTRUCTION
+
+DEVICE void init_barrier(u64* barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+               ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
+}
+
+DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void arrive(u64* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+DEVICE void wait_for_phase(u64* barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra retry; }" ::"r"(shared_address(barrier)), "r"(parity) : "memory");
+}
+
+DEVICE void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// Copies one box of the tensor, with zeros past its edges, and completes a phase of the barrier.
+DEVICE void copy_box(void* shared, const TensorMap& map, int column, int row, int bytes, u64* barrier) {
+  asm volatile(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%4], %5;\n"
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];"
+      ::"r"(shared_address(shared)), "l"(&map), "r"(column), "r"(row),
+        "r"(shared_address(barrier)), "r"(bytes) : "memory");
+}
+
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending> DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// sums[64 x tokens] += a[64 x k] * b[k x tokens]. `b` points into row 0 of a tile of swizzled
+// 128-byte rows. The operand list depends on the token count, so Python writes the two macros.
+template <class T, class Sum, int kCount>
+DEVICE void wgmma(Sum (&sums)[kCount], const Words& a, const u8* b) {
+  constexpr u64 kSwizzle128 = 1ull << 62, kEightRowsApart = (1024ull >> 4) << 32, kUnused = 1 << 16;
+  const u64 descriptor = kSwizzle128 | kEightRowsApart | kUnused | (shared_address(b) & 0x3FFFF) >> 4;
+  asm volatile(WGMMA_INSTRUCTION
+               : WGMMA_SUMS(sums)
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+}
+
+#endif

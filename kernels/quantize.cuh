@@ -1,0 +1,105 @@
+// BitNet's rounding of each token to int8, bit for bit as PyTorch does it in float32:
+//   a = (1 / max(max|x|, 1e-5)) * 127,   q = round(x * a), ties to even.
+#pragma once
+#include "memory.cuh"
+
+constexpr int kPieceValues = 16;
+
+// Sixteen neighbouring values of one token.
+struct ValuePiece {
+  static constexpr int kVectors = kPieceValues * sizeof(Value) / 16;
+  Words vectors[kVectors];
+
+  DEVICE void load(const u8* token, int k, int k_end) {
+#pragma unroll
+    for (int i = 0; i < kVectors; i++) {
+      const int offset = k * int(sizeof(Value)) + 16 * i;
+      vectors[i] = load_piece<kIn * sizeof(Value)>(token + offset, k_end * int(sizeof(Value)) - offset);
+    }
+  }
+
+  DEVICE float operator[](int index) const {
+    if constexpr (kSame<Value, float>) return __uint_as_float(vectors[index / 4][index % 4]);
+    else return to_float(Value{u16(vectors[index / 8][index / 2 % 4] >> index % 2 * 16)});
+  }
+};
+
+// Writes a piece as int8 in the order of pick_bytes, or as 16-bit floats in their own order.
+template <class Rounded, class Piece> DEVICE void store_rounded(u8* to, const Piece& piece, float a) {
+  // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
+  constexpr float kRounder = 12582912.f;
+  auto rounded = [&](int index) { return __fadd_rn(__fmul_rn(piece[index], a), kRounder); };
+  if constexpr (kSame<Rounded, Int8>) {
+    auto two_bytes = [&](int index) {
+      return __byte_perm(__float_as_uint(rounded(index)), __float_as_uint(rounded(index + 4)), 0x40);
+    };
+    Words words;
+#pragma unroll
+    for (int i = 0; i < 4; i++) words[i] = __byte_perm(two_bytes(i), two_bytes(i + 8), 0x5410);
+    at<Words>(to) = words;
+  } else {
+    Vector<u32, 8> pairs;
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+      pairs[i] = round_pair<Rounded>(rounded(2 * i) - kRounder, rounded(2 * i + 1) - kRounder);
+    at<Vector<u32, 8>>(to) = pairs;
+  }
+}
+
+// Rounds inputs [k_begin, k_begin + kLength) of kTokens tokens, with a team of threads for each
+// token. The blocks of a cluster hold the other inputs, and share their maxima.
+template <class Rounded, int kTokens, int kLength, int kThreads, int kRanks>
+struct Quantizer {
+  static constexpr int kTeam = kThreads / kTokens;
+  static constexpr int kTeamWarps = ceil_div(kTeam, 32);
+  static constexpr int kTurns = ceil_div(kLength, kTeam * kPieceValues);
+  // A second read costs a round trip, so values wait in registers if they fit.
+  static constexpr bool kKeep = kTurns * sizeof(ValuePiece) <= 256;
+  static_assert(kTeam > 0 && (kTeam & (kTeam - 1)) == 0 && kLength % kPieceValues == 0);
+
+  ValuePiece kept[kKeep ? kTurns : 1];
+
+  // `maxima` is shared memory for kTokens * kTeamWarps floats.
+  DEVICE void run(const u8* x, int tokens, int k_begin, u8* to, int pitch, float* factors, float* maxima) {
+    const int token = threadIdx.x / kTeam, teammate = threadIdx.x % kTeam;
+    const u8* from = x + u64(token) * kIn * sizeof(Value);
+    const int k_end = token < tokens ? lesser(k_begin + kLength, kIn) : 0;
+    auto offset_of = [&](int turn) { return (turn * kTeam + teammate) * kPieceValues; };
+
+    float largest = 1e-5f;
+#pragma unroll(kKeep ? kTurns : 4)
+    for (int turn = 0; turn < kTurns; turn++) {
+      ValuePiece& piece = kept[kKeep ? turn : 0];
+      piece.load(from, k_begin + offset_of(turn), k_end);
+#pragma unroll
+      for (int i = 0; i < kPieceValues; i += 2)
+        largest = max_or_nan(largest, max_or_nan(fabsf(piece[i]), fabsf(piece[i + 1])));
+    }
+    largest = team_maximum(largest, maxima + token * kTeamWarps, teammate);
+
+    const float a = __fmul_rn(__frcp_rn(largest), 127.f);
+    // Subtracting makes the factor NaN for an infinite input too, as it is in PyTorch.
+    if (teammate == 0) factors[token] = largest * (1.f / 127) + (largest - largest);
+#pragma unroll(kKeep ? kTurns : 4)
+    for (int turn = 0; turn < kTurns; turn++) {
+      ValuePiece& piece = kept[kKeep ? turn : 0];
+      if (!kKeep) piece.load(from, k_begin + offset_of(turn), k_end);
+      if (offset_of(turn) < kLength)
+        store_rounded<Rounded>(to + token * pitch + offset_of(turn) * sizeof(Rounded), piece, a);
+    }
+  }
+
+  DEVICE float team_maximum(float largest, float* maxima, int teammate) {
+#pragma unroll
+    for (int distance = 1; distance < lesser(kTeam, 32); distance *= 2)
+      largest = max_or_nan(largest, __shfl_xor_sync(~0u, largest, distance));
+    if constexpr (kTeamWarps * kRanks > 1) {
+      if (teammate % 32 == 0) maxima[teammate / 32] = largest;
+      sync_cluster<kRanks>();
+#pragma unroll
+      for (int i = 0; i < kTeamWarps * kRanks; i++)
+        largest = max_or_nan(largest, in_rank<kRanks>(maxima, i / kTeamWarps)[i % kTeamWarps]);
+    }
+    return largest;
+  }
+};
