@@ -33,7 +33,7 @@ def describe(device: torch.device) -> dict[str, str]:
 
 
 def prepare(problem: Problem, device: torch.device, may_unpack: bool) -> Product:
-    """Never unpacks: the blocked kernel beats torch's matmul even before unpacking is counted."""
+    """Never unpacks: where measured, torch's matmul alone is slower than the blocked kernel."""
     from bitlinear.backends.cpu.product import CpuProduct
 
     return CpuProduct(problem, instruction_sets.chosen()).run

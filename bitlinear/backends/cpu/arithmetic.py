@@ -10,6 +10,8 @@ holds the inputs
 and the activations are arranged in that order once a call.
 """
 
+from collections.abc import Iterator
+
 from bitlinear.backends.base import INT8_FLOOR, INT8_LIMIT
 from bitlinear.backends.cpu import floats
 from bitlinear.backends.cpu.emitter import F32, I8, I16, I32, Emitter, Value, Variable, Vector
@@ -39,14 +41,12 @@ class Float32:
         self.partial_type = self.floats
         self.block_words = BLOCK // self.per_word
 
-    def decode(self, e: Emitter, address: Value) -> list[Value]:
+    def decode(self, e: Emitter, address: Value) -> Iterator[Value]:
         """The weights of the block whose codes are at `address`, as vectors of words."""
         codes = e.load(address, Vector(I32, 4)).shuffle(lane % 4 for lane in range(self.lanes))
         codes = self._recode(codes)
-        return [
-            self._isolate(codes, [2 * ((first + lane) // 4) for lane in range(self.lanes)])
-            for first in range(0, self.block_words, self.lanes)
-        ]
+        for first in range(0, self.block_words, self.lanes):
+            yield self._isolate(codes, [2 * ((first + lane) // 4) for lane in range(self.lanes)])
 
     def dot(self, e: Emitter, partial: Value, weights: Value, inputs: Value) -> Value:
         """Add each lane's products to that lane of `partial`."""
@@ -55,7 +55,7 @@ class Float32:
     def to_floats(self, e: Emitter, partial: Value) -> Value:
         return partial
 
-    def from_floats(self, weights: list[Value]) -> list[Value]:
+    def from_floats(self, e: Emitter, weights: list[Value]) -> list[Value]:
         """A block of float32 weights, in Float32's order, as this arithmetic's words."""
         return weights
 
@@ -89,12 +89,11 @@ class Bfloat16(Float32):
     def dot(self, e: Emitter, partial: Value, weights: Value, inputs: Value) -> Value:
         return e.call("llvm.x86.avx512bf16.dpbf16ps.512", self.floats, partial, inputs, weights)
 
-    def from_floats(self, weights: list[Value]) -> list[Value]:
-        halves = [floats.to_bfloat16(vector) for vector in weights]
-        middle = len(halves) // 2
-        return [
-            low | high << 16 for low, high in zip(halves[:middle], halves[middle:], strict=True)
-        ]
+    def from_floats(self, e: Emitter, weights: list[Value]) -> list[Value]:
+        name, halves = "llvm.x86.avx512bf16.cvtne2ps2bf16.512", Vector(I16, 32)
+        interleaved = [lane // 2 + lane % 2 * 16 for lane in range(32)]
+        pairs = zip(weights[:2], weights[2:], strict=True)
+        return [e.call(name, halves, high, low).shuffle(interleaved) for low, high in pairs]
 
     def _isolate(self, codes: Value, positions: list[int]) -> Value:
         return codes << [14 - position for position in positions] & 0xC000C000

@@ -6,6 +6,8 @@ Lanes run along the rows. A first pass transposes the input into panels: `[words
 word of them is broadcast.
 """
 
+from collections.abc import Iterable
+
 from bitlinear.backends.cpu.arithmetic import BLOCK, BLOCK_BYTES, Arithmetic, Float32
 from bitlinear.backends.cpu.compiler import VARIANTS, Worker, vector_code
 from bitlinear.backends.cpu.emitter import F32, I32, Emitter, Value, Variable
@@ -164,7 +166,7 @@ def _decode_summed(
                 scale, trits = e.load(address, F32), wide.decode(e, codes + base * base_stride)
                 for total, vector in zip(sums, trits, strict=True):
                     total.value = e.multiply_add(vector.bitcast(F32), scale, total.value)
-            weights = math.from_floats([total.value for total in sums])
+            weights = math.from_floats(e, [total.value for total in sums])
             _store_weights(e, math, desk, feature, block - start, weights)
             e.store(desk + _FACTORS_AT + feature * 4, e.constant(F32, 1.0))
 
@@ -176,7 +178,12 @@ def _prefetch_next_strip(e: Emitter, job: Job, codes: Value, start: Value, stop:
 
 
 def _store_weights(
-    e: Emitter, math: Arithmetic, desk: Value, feature: Value, block: Value, weights: list[Value]
+    e: Emitter,
+    math: Arithmetic,
+    desk: Value,
+    feature: Value,
+    block: Value,
+    weights: Iterable[Value],
 ) -> None:
     target = desk + feature * _WEIGHT_ROW_BYTES + block * math.block_words * 4
     for index, vector in enumerate(weights):

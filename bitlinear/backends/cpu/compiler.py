@@ -2,7 +2,6 @@
 
 import ctypes
 import hashlib
-import pickle
 import platform
 import warnings
 from collections.abc import Callable
@@ -11,14 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import binding
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from bitlinear.backends.base import BackendUnavailable
 from bitlinear.backends.cpu.arithmetic import Bfloat16, Float32, Int8
 from bitlinear.backends.cpu.emitter import I64, Emitter, Value
 from bitlinear.backends.cpu.instruction_sets import INSTRUCTION_SETS, InstructionSet
-from bitlinear.backends.cpu.job import JOB_DTYPE, Job
+from bitlinear.backends.cpu.job import JOB_FIELDS, Job
 from bitlinear.backends.cpu.threads import Kernel
 
 # All that a kernel is specialised on. Kernels name theirs by index: Numba can cache a closure over
@@ -53,9 +54,12 @@ class _JobReader:
     """Loads the job's fields on entry, outside any loop. LLVM drops those that go unused."""
 
     def __init__(self, e: Emitter, address: Value) -> None:
-        self.address = address
-        for index, name in enumerate(JOB_DTYPE.names or ()):
-            setattr(self, name, e.load(address + 8 * index, I64))
+        self._address = address
+        for name in JOB_FIELDS:
+            setattr(self, name, e.load(self.address_of(name), I64))
+
+    def address_of(self, name: str) -> Value:
+        return self._address + 8 * JOB_FIELDS.index(name)
 
 
 def _restrict(function: Any, isa: InstructionSet) -> None:
@@ -71,29 +75,36 @@ def _restrict(function: Any, isa: InstructionSet) -> None:
 @cache
 def compile_kernel(make_worker: Callable[[int], Worker], variant: int) -> Kernel:
     """The worker as a C function of the job's address."""
-    compiled = _compile(make_worker, variant)
-    kernel: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
-    kernel.compiled = compiled  # owns the machine code
-    return kernel
-
-
-def _compile(make_worker: Callable[[int], Worker], variant: int) -> Any:
     worker, arithmetic = make_worker(variant), VARIANTS[variant]
     # Numba names cache files and symbols after the function, and watches only that function's file.
     parts = (worker.__name__, arithmetic.isa.name, type(arithmetic).__name__, _fingerprint())
     worker.__qualname__ = "_".join(parts).replace("-", "_")
-    signature = types.void(numba.from_dtype(JOB_DTYPE))
     try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(worker)
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
-        kernel = numba.cfunc(signature, error_model="numpy")(worker)
+        return _compile(worker, cached=True)
+    except BackendUnavailable as error:
+        kernel = _compile(worker, cached=False)
         warnings.warn(
-            f"bitlinear cannot use its cache of CPU kernels ({error}), so each process compiles "
-            "them again. To repair: set NUMBA_CACHE_DIR to an empty, writable folder",
+            f"bitlinear cannot use its cache of CPU kernels ({error.__cause__}), so each process "
+            "compiles them again. To repair: set NUMBA_CACHE_DIR to an empty, writable folder",
             RuntimeWarning,
             stacklevel=2,
         )
         return kernel
+
+
+def _compile(worker: Worker, cached: bool) -> Kernel:
+    signature = types.void(numba.from_dtype(np.dtype([(name, np.int64) for name in JOB_FIELDS])))
+    try:
+        compiled = numba.cfunc(signature, cache=cached, error_model="numpy")(worker)
+    except Exception as error:
+        raise BackendUnavailable(
+            f"Numba {numba.__version__} cannot compile the CPU kernel "
+            f"({type(error).__name__}: {error})",
+            "run `pip install --upgrade numba`",
+        ) from error
+    kernel: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
+    kernel.compiled = compiled  # owns the machine code
+    return kernel
 
 
 @cache

@@ -18,8 +18,7 @@ _HALF_REBIAS = (127 - 15) << 23
 _HALF_MIN_NORMAL = _HALF_REBIAS + (1 << 23)
 
 
-def to_bfloat16(values: Value) -> Value:
-    """The bfloat16 bits of each lane, in the lane's low half."""
+def _to_bfloat16(values: Value) -> Value:
     bits = values.bitcast(I32)
     rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
     return (bits & MAGNITUDE < INFINITY + 1).select(rounded, 0x7FC0)
@@ -51,7 +50,7 @@ class _Format(NamedTuple):
 
 _FORMATS = {
     torch.float16: _Format(I16, _from_float16, _to_float16),
-    torch.bfloat16: _Format(I16, lambda bits: (bits << 16).bitcast(F32), to_bfloat16),
+    torch.bfloat16: _Format(I16, lambda bits: (bits << 16).bitcast(F32), _to_bfloat16),
     torch.float32: _Format(I32, lambda bits: bits.bitcast(F32), lambda values: values.bitcast(I32)),
 }
 # Kernels learn their dtypes at run time, as these numbers, so that one build serves them all.

@@ -3,8 +3,6 @@
 import struct
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cpu.arithmetic import BLOCK, BLOCK_BYTES
 from bitlinear.backends.cpu.floats import DTYPE_CODES
@@ -37,11 +35,11 @@ class Plan(NamedTuple):
     desk_bytes: int
 
 
-# Two counters that threads draw from, then what changes with each call.
-_CALL_FIELDS = ("next_desk", "next_share", "shares", "desks", "panels", "rows")
-_TENSOR_FIELDS = ("x", "codes", "scales", "bias", "out")
-JOB_DTYPE = np.dtype([(name, np.int64) for name in _CALL_FIELDS + _TENSOR_FIELDS + Plan._fields])
-JOB_STRUCT = struct.Struct(f"{len(_CALL_FIELDS + _TENSOR_FIELDS)}q{8 * len(Plan._fields)}s")
+# The first two are counters that the threads draw from.
+_TEAM_FIELDS = ("next_desk", "next_share", "shares", "desks")
+CALL_FIELDS = ("rows", "x", "out", "panels", "codes", "scales", "bias")
+JOB_FIELDS = _TEAM_FIELDS + CALL_FIELDS + Plan._fields  # each an int64
+JOB_STRUCT = struct.Struct(f"{len(_TEAM_FIELDS + CALL_FIELDS)}q{8 * len(Plan._fields)}s")
 # A record with those fields: integers in Numba code, and emitter values in vector code.
 Job = Any
 

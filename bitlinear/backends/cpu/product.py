@@ -7,52 +7,31 @@ import torch
 
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cpu import blocked, streaming, threads
-from bitlinear.backends.cpu.arithmetic import Bfloat16, Float32, Int8
+from bitlinear.backends.cpu.arithmetic import BLOCK, Bfloat16, Float32, Int8
 from bitlinear.backends.cpu.compiler import VARIANTS, compile_kernel
 from bitlinear.backends.cpu.instruction_sets import InstructionSet
-from bitlinear.backends.cpu.job import CACHE_LINE, JOB_STRUCT, make_plan, whole_lines
-from bitlinear.packing import ceil_div
+from bitlinear.backends.cpu.job import CACHE_LINE, JOB_STRUCT, Plan, make_plan, whole_lines
+from bitlinear.packing import ceil_div, row_slices
 
 _JOB_BYTES = whole_lines(JOB_STRUCT.size)
 _MAX_PANEL_BYTES = 16 << 20
-_MAX_KEPT_BYTES = 4 << 20
 # A share is a run of strips. Several to a thread let a fast core make up for a slow one.
 _SHARES_PER_THREAD = 4
 
-
-class _Scratch:
-    def __init__(self, size: int) -> None:
-        memory = np.empty(size + CACHE_LINE, np.uint8)
-        skipped = -memory.ctypes.data % CACHE_LINE
-        self.size, self.address = size, memory.ctypes.data + skipped
-        self.view = memory[skipped:].data
-
-
+# Each calling thread keeps its job and desks: allocating them takes as long as a small product.
 _kept = threading.local()
-
-
-def _scratch(size: int) -> _Scratch:
-    """Each calling thread keeps a small buffer: allocating takes as long as a small product."""
-    scratch = getattr(_kept, "scratch", None)
-    if scratch is None or scratch.size < size:
-        scratch = _Scratch(size)
-        if size <= _MAX_KEPT_BYTES:
-            _kept.scratch = scratch
-    return scratch
 
 
 class CpuProduct:
     def __init__(self, problem: Problem, isa: InstructionSet) -> None:
         self._problem, self._variant = problem, _choose_variant(problem, isa)
         self._math = math = VARIANTS[self._variant]
-        self._streaming = make_plan(problem, streaming.DESK_BYTES, streaming.MAX_ROWS)
-        self._blocked = make_plan(problem, blocked.DESK_BYTES, math.lanes)
-        self._streaming_bytes = np.array(self._streaming, np.int64).tobytes()
-        self._blocked_bytes = np.array(self._blocked, np.int64).tobytes()
-        self._stream = compile_kernel(streaming.make_worker, self._variant)
-        vectors = problem.out_features * self._streaming.blocks * math.block_words // math.lanes
-        self._row_work = 4 * problem.bases * vectors
-        self._max_streamed_rows = 4
+        self._max_streamed_rows = streaming.max_rows(math, problem.bases)
+        self._streaming = _Launcher(make_plan(problem, streaming.DESK_BYTES, streaming.MAX_ROWS))
+        self._blocked = _Launcher(make_plan(problem, blocked.DESK_BYTES, math.lanes))
+        self._blocks = ceil_div(problem.in_features, BLOCK)
+        words = problem.bases * problem.out_features * self._blocks * math.block_words
+        self._dots_per_row = words // math.lanes
 
     def run(
         self,
@@ -64,44 +43,51 @@ class CpuProduct:
         rows: int,
     ) -> None:
         weight = (codes.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr())
-        count = threads.count_for(rows * self._row_work)
-        if rows > self._max_streamed_rows:
-            self._run_blocked(x.data_ptr(), weight, out.data_ptr(), rows, count)
-            return
-        scratch = _scratch(_JOB_BYTES + count * self._streaming.desk_bytes)
-        call = (0, 0, count * _SHARES_PER_THREAD, scratch.address + _JOB_BYTES, 0, rows)
-        tensors = (x.data_ptr(), *weight, out.data_ptr())
-        JOB_STRUCT.pack_into(scratch.view, 0, *call, *tensors, self._streaming_bytes)
-        threads.run(self._stream, scratch.address, count)
+        team = threads.team_size(rows * self._dots_per_row)
+        if rows <= self._max_streamed_rows:
+            kernel = compile_kernel(streaming.make_worker, self._variant)
+            self._streaming.launch(kernel, team, rows, x.data_ptr(), out.data_ptr(), 0, *weight)
+        else:
+            self._run_blocked(team, rows, x.data_ptr(), out.data_ptr(), weight)
 
-    def _run_blocked(
-        self, x: int, weight: tuple[int, int, int], out: int, rows: int, count: int
-    ) -> None:
-        """Run a slice of rows at a time, so that the panels' memory is bounded."""
+    def _run_blocked(self, team: int, rows: int, x: int, out: int, weight: tuple[int, ...]) -> None:
+        """Take a slice of the rows at a time, so that the panels' memory is bounded."""
         problem, lanes = self._problem, self._math.lanes
-        panel_bytes = blocked.panel_bytes(self._math, self._blocked.blocks)
-        slices = ceil_div(rows, max(2, _MAX_PANEL_BYTES // panel_bytes) * lanes)
-        slice_panels = ceil_div(rows, slices * lanes)
-        panels_at = _JOB_BYTES + count * self._blocked.desk_bytes
-        scratch = _scratch(panels_at + slice_panels * panel_bytes)
-        places = (scratch.address + _JOB_BYTES, scratch.address + panels_at)
-        for top in range(0, rows, slice_panels * lanes):
-            call = (
-                0,
-                0,
-                count * _SHARES_PER_THREAD,
-                *places,
-                min(slice_panels * lanes, rows - top),
-            )
-            skipped = top * problem.dtype.itemsize
-            tensors = (
-                x + skipped * problem.in_features,
-                *weight,
-                out + skipped * problem.out_features,
-            )
+        panel_bytes = blocked.panel_bytes(self._math, self._blocks)
+        slices = list(row_slices(ceil_div(rows, lanes), panel_bytes, _MAX_PANEL_BYTES))
+        panels = _Memory(slices[0].stop * panel_bytes)
+        for some in slices:
+            top, bottom = some.start * lanes, min(some.stop * lanes, rows)
+            x_slice = x + top * problem.in_features * problem.dtype.itemsize
+            out_slice = out + top * problem.out_features * problem.dtype.itemsize
             for make_worker in (blocked.make_panel_worker, blocked.make_worker):
-                JOB_STRUCT.pack_into(scratch.view, 0, *call, *tensors, self._blocked_bytes)
-                threads.run(compile_kernel(make_worker, self._variant), scratch.address, count)
+                kernel = compile_kernel(make_worker, self._variant)
+                fields = (bottom - top, x_slice, out_slice, panels.address, *weight)
+                self._blocked.launch(kernel, team, *fields)
+
+
+class _Launcher:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._desk_bytes = np.array(plan, np.int64).tobytes(), plan.desk_bytes
+
+    def launch(self, kernel: threads.Kernel, team: int, *fields: int) -> None:
+        """`fields` are the job's CALL_FIELDS."""
+        memory, size = getattr(_kept, "memory", None), _JOB_BYTES + team * self._desk_bytes
+        if memory is None or memory.size < size:
+            memory = _kept.memory = _Memory(size)
+        shares, desks = team * _SHARES_PER_THREAD, memory.address + _JOB_BYTES
+        JOB_STRUCT.pack_into(memory.view, 0, 0, 0, shares, desks, *fields, self._plan)
+        threads.run(kernel, memory.address, team)
+
+
+class _Memory:
+    """Uninitialised bytes that start on a cache line."""
+
+    def __init__(self, size: int) -> None:
+        array = np.empty(size + CACHE_LINE, np.uint8)
+        start = array.ctypes.data
+        self.size, self.address = size, whole_lines(start)
+        self.view = array[self.address - start :].data
 
 
 def _choose_variant(problem: Problem, isa: InstructionSet) -> int:

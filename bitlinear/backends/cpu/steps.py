@@ -11,12 +11,12 @@ from bitlinear.backends.cpu.job import STRIP, Job
 
 @vector_code
 def claim_desk(e: Emitter, math: Arithmetic, job: Job) -> Value:
-    return job.desks + e.fetch_and_increment(job.address) * job.desk_bytes
+    return job.desks + e.fetch_and_increment(job.address_of("next_desk")) * job.desk_bytes
 
 
 @vector_code
 def claim_share(e: Emitter, math: Arithmetic, job: Job) -> Value:
-    return e.fetch_and_increment(job.address + 8)
+    return e.fetch_and_increment(job.address_of("next_share"))
 
 
 @vector_code

@@ -3,7 +3,7 @@ once. Lanes run along the inputs, and are summed at the end of each output."""
 
 from bitlinear.backends.cpu.arithmetic import BLOCK, BLOCK_BYTES, Arithmetic
 from bitlinear.backends.cpu.compiler import Worker, vector_code
-from bitlinear.backends.cpu.emitter import F32, Emitter, Value, Variable
+from bitlinear.backends.cpu.emitter import F32, I64, Emitter, Value, Variable
 from bitlinear.backends.cpu.job import STRIP, Job
 from bitlinear.backends.cpu.steps import (
     base_bytes,
@@ -15,7 +15,7 @@ from bitlinear.backends.cpu.steps import (
     write_row,
 )
 
-MAX_ROWS = 8
+MAX_ROWS = 12
 # Features that are multiplied together: enough independent sums to hide an instruction's latency.
 _TILE = 4
 _PREFETCH_BYTES = 2048
@@ -23,6 +23,11 @@ _PREFETCH_BYTES = 2048
 # The desk starts with float32 totals [MAX_ROWS, STRIP], then divisors [MAX_ROWS].
 _DIVISORS_AT = MAX_ROWS * STRIP * 4
 DESK_BYTES = _DIVISORS_AT + MAX_ROWS * 4
+
+
+def max_rows(math: Arithmetic, bases: int) -> int:
+    """Past this, the blocked kernel is faster even though some of its lanes are idle."""
+    return math.lanes * 3 // (4 if bases == 1 else 8)
 
 
 def make_worker(variant: int) -> Worker:
@@ -44,10 +49,7 @@ def make_worker(variant: int) -> Worker:
                 read_strip(variant, job, desk, first, count)
                 codes = locate_codes(variant, job, desk, first, count)
                 for feature in range(0, count, _TILE):
-                    for row in range(job.rows):
-                        target = desk + (row * STRIP + feature) * 4
-                        words = inputs + row * input_bytes
-                        _multiply_tile(variant, job, desk, codes, feature, words, target)
+                    _multiply_rows(variant, job, desk, codes, feature)
                 for row in range(job.rows):
                     totals = desk + row * STRIP * 4
                     write_row(variant, job, desk, row, first, count, totals, divisors + row * 4)
@@ -56,56 +58,75 @@ def make_worker(variant: int) -> Worker:
 
 
 @vector_code
+def _multiply_rows(
+    e: Emitter, math: Arithmetic, job: Job, desk: Value, codes: Value, feature: Value
+) -> None:
+    """Cover the rows with tiles, tallest first, since a tile's rows share its decoding."""
+    done = e.constant(I64, 0)
+    for height in (4, 2, 1) if math.isa.registers == 32 else (2, 1):
+        stop = job.rows & -height
+        for top in e.range(done, stop, height):
+            _multiply_tile(e, math, job, desk, codes, feature, [top + row for row in range(height)])
+        done = stop
+
+
 def _multiply_tile(
     e: Emitter,
     math: Arithmetic,
     job: Job,
     desk: Value,
     strip_codes: Value,
-    feature: Value,
-    words: Value,
-    target: Value,
+    first: Value,
+    rows: list[Value],
 ) -> None:
-    """Store at `target` the totals of one row of input with a tile of features."""
-    totals = [Variable(e.constant(math.floats, 0.0)) for _ in range(_TILE)]
-    span_blocks = math.max_steps * math.lanes // math.block_words
-    base_stride = base_bytes(e, job, desk, strip_codes)
-    for base in e.range(0, job.bases):
-        codes = strip_codes + base * base_stride + feature * job.row_bytes
-        scales = desk + job.scales_at + base * job.scale_base_bytes
-        scale = Variable(scales + feature * job.scale_stride * 4)
-        for group in e.range(0, job.blocks, job.group_blocks):
-            group_end = (group + job.group_blocks).min(job.blocks)
-            for start in e.range(group, group_end, span_blocks):
-                stop = (start + span_blocks).min(group_end)
-                sums = _multiply_span(e, math, job, codes, words, start, stop)
-                for index, (total, part) in enumerate(zip(totals, sums, strict=True)):
-                    factor = e.load(scale.value + index * job.scale_stride * 4, F32)
-                    total.value = e.multiply_add(part, factor, total.value)
-            scale.value += 4
-    e.store(target, _sum_lanes([total.value for total in totals]))
+    """Put on the desk the totals of `rows` with the tile of features from `first`."""
+    features = range(_TILE)
+    zero = e.constant(math.partial_type, 0)
+    offsets = [Variable(zero) for _ in rows]
+    partials = [[Variable(zero) for _ in features] for _ in rows]
+    totals = [[Variable(e.constant(math.floats, 0.0)) for _ in features] for _ in rows]
 
-
-def _multiply_span(
-    e: Emitter, math: Arithmetic, job: Job, codes: Value, words: Value, start: Value, stop: Value
-) -> list[Value]:
-    """Each feature's unscaled sums over the blocks from `start` to `stop`."""
-    offset, *partials = (Variable(e.constant(math.partial_type, 0)) for _ in range(_TILE + 1))
-    for block in e.range(start, stop):
+    def add_block(codes: Value, block: Value) -> None:
         # The tile's rows are adjacent, so this walks through the tiles to come at the same pace.
         e.prefetch(codes + _TILE * (job.row_bytes + block * BLOCK_BYTES) + _PREFETCH_BYTES)
-        inputs = [
-            e.load(words + (block * math.block_words + word) * 4, math.words)
-            for word in range(0, math.block_words, math.lanes)
+        weights = [
+            math.decode(e, codes + f * job.row_bytes + block * BLOCK_BYTES) for f in features
         ]
-        for index, partial in enumerate(partials):
-            weights = math.decode(e, codes + index * job.row_bytes + block * BLOCK_BYTES)
-            for pair in zip(weights, inputs, strict=True):
-                partial.value = math.dot(e, partial.value, *pair)
-        if math.zero_point:
-            for vector in inputs:
-                offset.value = math.dot(e, offset.value, vector.like(math.zero_point), vector)
-    return [math.to_floats(e, partial.value - offset.value) for partial in partials]
+        for index, column in enumerate(zip(*weights, strict=True)):
+            word = block * math.block_words + index * math.lanes
+            for row, offset, sums in zip(rows, offsets, partials, strict=True):
+                address = desk + job.rows_at + (row * job.blocks * BLOCK + word) * 4
+                inputs = e.load(address, math.words)
+                for partial, vector in zip(sums, column, strict=True):
+                    partial.value = math.dot(e, partial.value, vector, inputs)
+                if math.zero_point:
+                    offset.value = math.dot(e, offset.value, inputs.like(math.zero_point), inputs)
+
+    def apply_scales(scales: Value) -> None:
+        for offset, sums, row_totals in zip(offsets, partials, totals, strict=True):
+            for feature, partial, total in zip(features, sums, row_totals, strict=True):
+                scale = e.load(scales + feature * job.scale_stride * 4, F32)
+                part = math.to_floats(e, partial.value - offset.value)
+                total.value, partial.value = e.multiply_add(part, scale, total.value), zero
+            offset.value = zero
+
+    span_blocks = math.max_steps * math.lanes // math.block_words
+    for base in e.range(0, job.bases):
+        codes = strip_codes + base * base_bytes(e, job, desk, strip_codes) + first * job.row_bytes
+        scales = desk + job.scales_at + base * job.scale_base_bytes + first * job.scale_stride * 4
+        # One flat loop: with groups of one or two blocks, entering nested loops halves the speed.
+        scale, group_end = Variable(scales), Variable(job.group_blocks)
+        span_end = Variable(job.group_blocks.min(span_blocks))
+        for block in e.range(0, job.blocks):
+            add_block(codes, block)
+            with e.when(span_end.value.equals(block + 1)):
+                apply_scales(scale.value)
+                with e.when(group_end.value.equals(block + 1)):
+                    scale.value += 4
+                    group_end.value = (group_end.value + job.group_blocks).min(job.blocks)
+                span_end.value = (span_end.value + span_blocks).min(group_end.value)
+    for row, row_totals in zip(rows, totals, strict=True):
+        e.store(desk + (row * STRIP + first) * 4, _sum_lanes([each.value for each in row_totals]))
 
 
 def _sum_lanes(vectors: list[Value]) -> Value:

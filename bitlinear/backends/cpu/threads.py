@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 _FORKED_WITHOUT_EXEC = 0x40  # a bit of the flags in Linux's /proc/self/stat
-# Below these many vector instructions, waking other threads takes longer than the work.
-_MIN_OPENMP_WORK = 20_000
-_MIN_PYTHON_POOL_WORK = 2_000_000
+# With fewer vector dot products than these, waking other threads takes longer than the work.
+_MIN_OPENMP_DOTS = 12_000
+_MIN_PYTHON_POOL_DOTS = 400_000
 
 Kernel = Callable[[int], None]
 
@@ -58,22 +58,24 @@ def pool_name() -> str:
     return "a Python thread pool" if _openmp is None else "torch's OpenMP pool"
 
 
-def count_for(work: int) -> int:
+def team_size(dots: int) -> int:
     """One thread or all of torch's: OpenMP would end the threads that a smaller team leaves out."""
-    if work < (_MIN_PYTHON_POOL_WORK if _openmp is None else _MIN_OPENMP_WORK):
+    if dots < (_MIN_PYTHON_POOL_DOTS if _openmp is None else _MIN_OPENMP_DOTS):
         return 1
     return torch.get_num_threads()
 
 
-def run(kernel: Kernel, job: int, count: int) -> None:
-    """Call `kernel(job)` on up to `count` threads at once. ctypes releases the GIL meanwhile."""
-    if count == 1:
+def run(kernel: Kernel, job: int, team: int) -> None:
+    """Call `kernel(job)` on up to `team` threads at once. ctypes releases the GIL meanwhile."""
+    if team == 1:
         kernel(job)
     elif _openmp is not None:
-        _openmp(kernel, job, count, 0)
+        _openmp(kernel, job, team, 0)
     else:
-        helpers = [_python_pool.submit(kernel, job) for _ in range(count - 1)]
+        helpers = []
         try:
+            for _ in range(team - 1):
+                helpers.append(_python_pool.submit(kernel, job))
             kernel(job)
         finally:
             # All the work is claimed by now, so a helper that has not started is not needed.

@@ -1,0 +1,81 @@
+import multiprocessing
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from reference import random_case
+from torch.utils.data import DataLoader
+
+from bitlinear.backends.cpu import threads
+
+pytest.importorskip("numba")
+needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+
+@pytest.fixture(params=["openmp", "python"])
+def pool(request, monkeypatch):
+    """Three threads on the given pool, however small the product."""
+    if request.param == "python":
+        monkeypatch.setattr(threads, "_openmp", None)
+    elif threads._openmp is None:
+        pytest.skip("torch's OpenMP pool cannot be reached here")
+    monkeypatch.setattr(threads, "_MIN_OPENMP_DOTS", 0)
+    monkeypatch.setattr(threads, "_MIN_PYTHON_POOL_DOTS", 0)
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.fixture(params=[1, 40], ids=["streaming", "blocked"])
+def call(request):
+    """A layer, an input and the right output."""
+    case = random_case(700, 1000, 3, 64, bias_dtype=torch.float32)
+    layer, x = case.layer("fused"), case.input(request.param)
+    case.check(x, layer(x))
+    return layer, x, layer(x)
+
+
+def test_results_do_not_depend_on_the_thread_count(call, pool, monkeypatch):
+    layer, x, expected = call
+    teams, run = [], threads.run
+    monkeypatch.setattr(threads, "run", lambda *args: (teams.append(args[-1]), run(*args)))
+    for count in (1, 2, 3, 7):
+        torch.set_num_threads(count)
+        assert torch.equal(layer(x), expected)
+        assert teams[-1] == count
+
+
+def test_python_threads_can_share_a_layer(call, pool):
+    layer, x, _ = call
+    inputs = [x + shift for shift in range(24)]
+    with ThreadPoolExecutor(4) as callers:
+        results = list(callers.map(layer, inputs))
+    assert all(torch.equal(y, layer(x)) for x, y in zip(inputs, results, strict=True))
+
+
+@needs_fork
+def test_a_forked_child_can_use_several_threads(call, pool):
+    layer, x, expected = call
+    layer(x)  # the pool's threads now exist, and the child will not have them
+
+    def child():
+        assert threads._is_forked() or not os.access("/proc/self/stat", os.R_OK)
+        assert (layer(x).numpy() == expected.numpy()).all()
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    process.start()
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
+
+
+@needs_fork
+def test_dataloader_workers(call, pool):
+    layer, x, expected = call
+    layer(x)
+    loader = DataLoader(
+        [x, x], None, num_workers=1, collate_fn=layer, multiprocessing_context="fork", timeout=60
+    )
+    assert [torch.equal(y, expected) for y in loader] == [True, True]
