@@ -1,8 +1,42 @@
 """Fast ternary (1.58-bit) linear layers for PyTorch."""
 
+from typing import TYPE_CHECKING, Any
+
+from bitlinear.checkpoints import from_cortex, load, load_into, load_tokenizer, save
+from bitlinear.checkpoints.registration import register_with_transformers
 from bitlinear.crosscheck import debug
 from bitlinear.fitting import pack
 from bitlinear.layer import BitLinear
 from bitlinear.packing import PackedTensor
+from bitlinear.swap import convert
 
-__all__ = ["BitLinear", "PackedTensor", "debug", "pack"]
+if TYPE_CHECKING:
+    from bitlinear.checkpoints.quantizer import BitLinearConfig as BitLinearConfig
+
+# BitLinearConfig is public too, but naming it here would make `import *` need transformers.
+__all__ = [
+    "BitLinear",
+    "PackedTensor",
+    "convert",
+    "debug",
+    "from_cortex",
+    "load",
+    "load_into",
+    "load_tokenizer",
+    "pack",
+    "save",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "BitLinearConfig":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from bitlinear.checkpoints.extras import require
+
+    require("transformers", "BitLinearConfig")
+    from bitlinear.checkpoints.quantizer import BitLinearConfig
+
+    return BitLinearConfig
+
+
+register_with_transformers()

@@ -1,0 +1,141 @@
+"""Reading JSON and safetensors files that may be damaged or hostile."""
+
+import json
+import struct
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from bitlinear.checkpoints.stored import StoredTensor, some_of
+
+CONFIG_NAME = "config.json"
+WEIGHTS_NAME = "model.safetensors"
+INDEX_NAME = "model.safetensors.index.json"
+
+MAX_HEADER_BYTES = 100_000_000
+MAX_TENSORS = 500_000
+
+SAFETENSORS_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "I8": torch.int8,
+    "U16": torch.uint16,
+    "I16": torch.int16,
+    "U32": torch.uint32,
+    "I32": torch.int32,
+    "U64": torch.uint64,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+HEADER_SIZE = struct.Struct("<Q")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object in UTF-8, 16 or 32, with or without a byte order mark."""
+    if path.stat().st_size > MAX_HEADER_BYTES:
+        raise ValueError(f"{path} is over the limit of {MAX_HEADER_BYTES:,} bytes")
+    try:
+        content = json.loads(path.read_bytes(), object_pairs_hook=_without_conflicts)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object, not a {type(content).__name__}")
+    return content
+
+
+def read_bytes(path: Path, offset: int, size: int) -> torch.Tensor:
+    # Not mapped: mapped pages would count as our memory, and would change if the file did.
+    data = torch.empty(size, dtype=torch.uint8, device="cpu")
+    with path.open("rb") as file:
+        file.seek(offset)
+        if file.readinto(data.numpy()) != size:
+            raise ValueError(f"{path} is truncated: it ends before byte {offset + size:,}")
+    return data
+
+
+def open_safetensors(path: Path) -> dict[str, StoredTensor]:
+    with path.open("rb") as file:
+        start = file.read(HEADER_SIZE.size)
+        if len(start) < HEADER_SIZE.size:
+            raise ValueError(f"{path} is empty or truncated")
+        (header_size,) = HEADER_SIZE.unpack(start)
+        if start == b"version ":
+            raise ValueError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
+        if header_size > MAX_HEADER_BYTES:
+            raise ValueError(
+                f"{path} is corrupt, or neither safetensors nor GGUF: its header size of "
+                f"{header_size:,} bytes is over the limit of {MAX_HEADER_BYTES:,}"
+            )
+        try:
+            # The library checks that shapes, offsets and the file's length all agree.
+            with safe_open(path, framework="numpy"):
+                header = json.loads(file.read(header_size))
+        except (SafetensorError, ValueError) as error:
+            raise ValueError(f"{path} is truncated or corrupt: {error}") from error
+    header.pop("__metadata__", None)
+    if len(header) > MAX_TENSORS:
+        raise ValueError(f"{path} has {len(header):,} tensors, over the limit of {MAX_TENSORS:,}")
+    tensors = {}
+    for name, entry in header.items():
+        if entry["dtype"] not in SAFETENSORS_DTYPES:
+            raise ValueError(f"{name} in {path} has the unsupported type {entry['dtype']}")
+        shape, dtype = tuple(entry["shape"]), SAFETENSORS_DTYPES[entry["dtype"]]
+        begin, end = entry["data_offsets"]
+        offset = HEADER_SIZE.size + header_size + begin
+        read = partial(_read_tensor, path, offset, end - begin, dtype, shape)
+        tensors[name] = StoredTensor(shape, dtype, end - begin, read)
+    return tensors
+
+
+def open_shards(index: Path) -> dict[str, StoredTensor]:
+    weight_map = read_weight_map(index)
+    tensors: dict[str, StoredTensor] = {}
+    for shard in sorted(set(weight_map.values())):
+        path = index.parent / shard
+        if not path.is_file():
+            raise FileNotFoundError(f"the shard {shard}, listed in {index}, is missing")
+        found = open_safetensors(path)
+        if repeated := found.keys() & tensors.keys():
+            raise ValueError(f"{some_of(sorted(repeated))}: stored in {shard} and in another shard")
+        tensors |= found
+    if absent := [name for name in weight_map if name not in tensors]:
+        raise ValueError(f"{index} lists tensors that no shard holds: {some_of(absent)}")
+    return tensors
+
+
+def read_weight_map(index: Path) -> dict[str, str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ValueError(f"{index} has no weight_map")
+    for shard in weight_map.values():
+        # Judged by name, not by where links lead: the hub's cache is made of links to elsewhere.
+        parts = shard.replace("\\", "/").split("/") if isinstance(shard, str) else [""]
+        if "" in parts or ".." in parts or ":" in parts[0]:
+            raise ValueError(f"{index} names a shard outside its folder: {shard!r}")
+    return weight_map
+
+
+def _read_tensor(
+    path: Path, offset: int, size: int, dtype: torch.dtype, shape: tuple[int, ...]
+) -> torch.Tensor:
+    if not size:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return read_bytes(path, offset, size).view(dtype).view(shape)
+
+
+def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in fields and fields[key] != value:
+            raise ValueError(f"the key {key!r} appears twice, with different values")
+        fields[key] = value
+    return fields

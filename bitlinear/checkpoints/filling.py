@@ -1,0 +1,143 @@
+"""Putting a checkpoint's values into a model."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import nn
+
+from bitlinear.backends.base import Activations
+from bitlinear.checkpoints.matching import Match
+from bitlinear.checkpoints.naming import split_key
+from bitlinear.checkpoints.skeleton import compute_unstored
+from bitlinear.checkpoints.stored import StoredLayer, StoredTensor, cast
+from bitlinear.layer import BitLinear
+from bitlinear.packing import PackedTensor
+from bitlinear.swap import replace_module
+
+_CPU = torch.device("cpu")
+
+
+def fill(
+    model: nn.Module, found: Match, device: torch.device | None, activations: Activations | None
+) -> None:
+    """Everything is read before the model is touched, so that a damaged file leaves it as it was.
+
+    Tensors keep the model's dtypes and devices. Those on the meta device go to `device`.
+    """
+    home = device or _CPU
+    targets = model.state_dict(keep_vars=True)
+    transforms = {name: layer.record.new_transform() for name, layer in found.layers.items()}
+    values = _read_tensors(model, found, targets, home)
+    weights = _read_layers(model, found.layers, home)
+
+    unstored = [key for key in found.unstored if targets[key].is_meta]
+    unstored += [
+        k
+        for k, buffer in model.named_buffers(remove_duplicate=False)
+        if buffer.is_meta and k not in targets and split_key(k)[0] not in found.layers
+    ]
+    compute_unstored(model, unstored, home)
+
+    for name, transform in transforms.items():
+        if transform is not None:
+            prefix = f"{name}.input_transform."
+            state = {part: values.pop(prefix + part) for part in transform.state_dict()}
+            transform.load_state_dict(state, assign=True)
+    _set_tensors(model, values, targets)
+
+    built: dict[tuple[int, int], BitLinear] = {}
+    for name, module in [(name, model.get_submodule(name)) for name in found.layers]:
+        old: Any = module
+        identity = (id(weights[name]), id(old.bias))
+        if identity not in built:
+            built[identity] = BitLinear(
+                weights[name],
+                old.bias,
+                activations or found.layers[name].record.activations,
+                old.backend if isinstance(old, BitLinear) else "auto",
+                input_transform=transforms[name],
+                dtype=old.weight.dtype,
+            )
+        if model.get_submodule(name) is not built[identity]:
+            replace_module(model, [name], built[identity])
+    if device is not None:
+        model.to(device)
+
+
+def _read_tensors(
+    model: nn.Module, found: Match, targets: dict[str, torch.Tensor], home: torch.device
+) -> dict[str, torch.Tensor]:
+    values = {}
+    read: dict[tuple[StoredTensor, torch.dtype], torch.Tensor] = {}
+    # Largest first: a cast briefly holds two copies, which is cheapest while little else is held.
+    for key, stored in sorted(found.tensors.items(), key=lambda item: -item[1].nbytes):
+        layer, part = split_key(key)
+        is_transform = layer in found.layers and part != "bias"
+        like: Any = model.get_submodule(layer).weight if is_transform else targets[key]
+        dtype = stored.dtype if is_transform and not stored.dtype.is_floating_point else like.dtype
+        if (stored, dtype) not in read:
+            read[stored, dtype] = cast(stored.read(), dtype, key)
+        if like.is_meta or is_transform:
+            read[stored, dtype] = read[stored, dtype].to(home if like.is_meta else like.device)
+        values[key] = read[stored, dtype]
+
+    tied: dict[int, str] = {}
+    for key in filter(targets.__contains__, values):
+        first = tied.setdefault(id(targets[key]), key)
+        if values[first] is not values[key] and torch.equal(values[first], values[key]):
+            values[key] = values[first]
+        elif values[first] is not values[key] and _slot(model, first) == _slot(model, key):
+            raise ValueError(f"{first} and {key} are one tensor in the model, but differ on disk")
+    return values
+
+
+def _read_layers(
+    model: nn.Module, layers: dict[str, StoredLayer], home: torch.device
+) -> dict[str, PackedTensor]:
+    weights: dict[str, PackedTensor] = {}
+    read: dict[StoredLayer, PackedTensor] = {}
+    first_names: dict[nn.Module, str] = {}
+    for name, layer in layers.items():
+        module: Any = model.get_submodule(name)
+        if layer not in read:
+            read[layer] = layer.read().to(home if module.weight.is_meta else module.weight.device)
+        first = first_names.setdefault(module, name)
+        weights[name] = weights.get(first, read[layer])
+        if not _same_weight(weights[name], read[layer]):
+            raise ValueError(f"{first} and {name} are one layer in the model, but differ on disk")
+    return weights
+
+
+def _same_weight(first: PackedTensor, second: PackedTensor) -> bool:
+    return first is second or (
+        torch.equal(first.data, second.data) and torch.equal(first.scales, second.scales)
+    )
+
+
+def _set_tensors(
+    model: nn.Module, values: dict[str, torch.Tensor], targets: dict[str, torch.Tensor]
+) -> None:
+    """Copy in place where possible, which keeps what refers to the model's tensors valid."""
+    sources = defaultdict(set)
+    for key, value in values.items():
+        sources[id(targets[key])].add(id(value))
+    copies = {}
+    parameters: dict[int, nn.Parameter] = {}
+    for key, value in values.items():
+        target = targets[key]
+        is_untied_on_disk = len(sources[id(target)]) > 1
+        if not target.is_meta and not is_untied_on_disk:
+            copies[key] = value
+            continue
+        placed = value if target.is_meta else value.to(target.device)
+        if isinstance(target, nn.Parameter):
+            placed = parameters.setdefault(id(value), nn.Parameter(placed, target.requires_grad))
+        setattr(*_slot(model, key), placed)
+    if copies:
+        model.load_state_dict(copies, strict=False)
+
+
+def _slot(model: nn.Module, key: str) -> tuple[nn.Module, str]:
+    owner, _, attribute = key.rpartition(".")
+    return model.get_submodule(owner), attribute

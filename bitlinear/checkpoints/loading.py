@@ -1,0 +1,159 @@
+"""load, load_into and load_tokenizer."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from bitlinear.backends.base import Activations
+from bitlinear.checkpoints.extras import require
+from bitlinear.checkpoints.files import read_json
+from bitlinear.checkpoints.filling import fill
+from bitlinear.checkpoints.manifest import LayerRecord
+from bitlinear.checkpoints.matching import Match, match
+from bitlinear.checkpoints.readers import find_weights, gguf_file, open_checkpoint
+from bitlinear.checkpoints.registration import adopt
+from bitlinear.checkpoints.skeleton import UnknownArchitecture, build_skeleton
+from bitlinear.checkpoints.sources import Source
+from bitlinear.checkpoints.stored import MODEL_DTYPES, Checkpoint, StoredLayer, some_of
+from bitlinear.fitting import pack_if_exact
+from bitlinear.layer import check_choice
+from bitlinear.packing import PackedTensor
+from bitlinear.swap import select_layers
+
+Device = torch.device | str | int
+
+
+def load(
+    source: Source,
+    device: Device | None = None,
+    dtype: torch.dtype | None = None,
+    activations: Activations | None = None,
+) -> Any:
+    """A transformers model with BitLinear layers, from a folder, a GGUF file or a hub id.
+
+    Takes our format and every ternary one that we know, always without loss.
+    dtype: of all that is not packed; by default the checkpoint's.
+    activations: by default those that each layer was saved or trained with.
+    """
+    if isinstance(dtype, str):
+        dtype = None if dtype == "auto" else MODEL_DTYPES.get(dtype, dtype)
+    if dtype is not None and dtype not in MODEL_DTYPES.values():
+        raise ValueError(f"dtype must be torch.{', '.join(MODEL_DTYPES)} or None, got {dtype!r}")
+    place = _check_options(device, activations)
+    checkpoint = open_checkpoint(source)
+    try:
+        model = build_skeleton(checkpoint, dtype)
+    except UnknownArchitecture as error:
+        raise ValueError(
+            f"cannot build the model in {source}: {error}. "
+            "Build it yourself and call bitlinear.load_into(model, source)"
+        ) from None
+    settings = checkpoint.path / "generation_config.json"
+    if model.can_generate() and settings.is_file():
+        model.generation_config = _generation_config(model, read_json(settings))
+    _fill_from(model, checkpoint, place, activations)
+    model.name_or_path = model.config.name_or_path = str(checkpoint.path)
+    return model.eval()
+
+
+def load_into(
+    model: nn.Module,
+    folder: Source,
+    *,
+    device: Device | None = None,
+    activations: Activations | None = None,
+) -> nn.Module:
+    """Load a checkpoint into any torch model, swapping in BitLinear layers. Returns `model`.
+
+    The model keeps its dtypes, and its devices unless `device` is given; what is on the meta device
+    goes to the CPU. If this raises, the model is as it was.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    place = _check_options(device, activations)
+    _fill_from(model, open_checkpoint(folder), place, activations)
+    return model
+
+
+def load_tokenizer(source: Source) -> Any:
+    """The tokenizer of a folder or hub id, or the one inside a GGUF file."""
+    transformers = require("transformers", "loading a tokenizer")
+    path, weights = find_weights(source)
+    if gguf_file.is_gguf(weights):
+        from bitlinear.checkpoints.readers.gguf_tokenizer import build_tokenizer
+
+        return build_tokenizer(gguf_file.open_gguf(weights))
+    folder = path if path.is_dir() else path.parent
+    # Given no files, transformers makes up a tokenizer with an empty vocabulary.
+    if not any(next(folder.glob(name), None) for name in ("tokenizer*", "vocab*", "*.model")):
+        raise ValueError(f"{source} has no tokenizer")
+    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _check_options(device: Device | None, activations: Activations | None) -> torch.device | None:
+    if activations is not None:
+        check_choice("activations", activations, Activations)
+    return None if device is None else usable_device(device)
+
+
+def usable_device(device: Device) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, RuntimeError) as error:
+        raise ValueError(f"cannot use the device {device!r}: {error}") from error
+
+
+def _generation_config(model: Any, fields: dict[str, Any]) -> Any:
+    try:
+        return type(model.generation_config).from_dict(fields)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"generation_config.json is not valid: {error}") from error
+
+
+def _fill_from(
+    model: nn.Module,
+    checkpoint: Checkpoint,
+    device: torch.device | None,
+    activations: Activations | None,
+) -> None:
+    found = match(model, checkpoint)
+    if found.unused:
+        warnings.warn(
+            f"{type(model).__name__} has no place for {some_of(found.unused)}", stacklevel=3
+        )
+    if not found.layers:
+        found = _with_ternary_floats(model, found, checkpoint)
+    fill(model, found, device, activations)
+    adopt(model)
+
+
+def _with_ternary_floats(model: nn.Module, found: Match, checkpoint: Checkpoint) -> Match:
+    """Pack the float weights that are ternary already. Fitting the others is `pack`'s job."""
+    layers, tensors, inexact = {}, dict(found.tensors), []
+    for candidate in select_layers(model).layers:
+        key = f"{candidate.name}.weight"
+        packed = pack_if_exact(candidate.oriented(tensors[key].read()), name=key)
+        if packed is None:
+            inexact.append(candidate.name)
+            continue
+        layer = _packed_layer(packed)
+        for name in candidate.names:
+            layers[name] = layer
+            del tensors[f"{name}.weight"]
+    # An all-zero layer or two does not make a model ternary.
+    if len(inexact) > len(layers) or not layers:
+        raise ValueError(
+            f"{checkpoint.path} is an ordinary float model ({some_of(inexact)}: not ternary), and "
+            "loading never loses precision. Fit it with `bitlinear pack` or bitlinear.convert"
+        )
+    if inexact:
+        warnings.warn(f"not ternary, so left in floats: {some_of(inexact)}", stacklevel=4)
+    return replace(found, layers=layers, tensors=tensors)
+
+
+def _packed_layer(packed: PackedTensor) -> StoredLayer:
+    record = LayerRecord((packed.shape[0], packed.shape[1]), packed.bases, packed.group_size)
+    return StoredLayer(record, "ternary floats", packed.nbytes, lambda: packed)

@@ -1,0 +1,221 @@
+"""Packing a checkpoint into our format, one tensor at a time."""
+
+import codecs
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from bitlinear.backends.base import Activations
+from bitlinear.checkpoints.loading import Device, load_tokenizer, usable_device
+from bitlinear.checkpoints.manifest import LayerRecord
+from bitlinear.checkpoints.planning import FloatLayer, Plan, plan_packing
+from bitlinear.checkpoints.readers import gguf_file, open_checkpoint
+from bitlinear.checkpoints.sources import Source, companions, locate
+from bitlinear.checkpoints.staging import PARTIAL, staged
+from bitlinear.checkpoints.stored import (
+    MODEL_DTYPES,
+    Checkpoint,
+    StoredLayer,
+    StoredTensor,
+    cast,
+    dtype_name,
+)
+from bitlinear.checkpoints.writer import FolderWriter
+from bitlinear.fitting import BasesChoice, GroupSizeChoice, pack, relative_error
+from bitlinear.layer import check_choice
+from bitlinear.swap import DenseTensor, Format, LayerReport, Overrides, Report, resolve_formats
+
+# What an earlier model may have left in the output folder, and would be read as part of this one.
+_OTHER_MODELS_FILES = re.compile(
+    r"(generation|tokenizer|\w*processor)_config\.json|(tokenizer|vocab|merges|chat_template)\.\w+"
+    r"|(special_tokens_map|added_tokens|modules)\.json"
+)
+_BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def pack_checkpoint(
+    source: Source,
+    out: str | os.PathLike[str],
+    *,
+    bases: BasesChoice = "auto",
+    group_size: GroupSizeChoice = "auto",
+    activations: Activations | None = None,
+    skip: str | Iterable[str] = (),
+    include: str | Iterable[str] = (),
+    overrides: Overrides | None = None,
+    transposed: Iterable[str] | None = None,
+    dtype: torch.dtype | None = None,
+    device: Device = "cpu",
+    force: bool = False,
+    progress: bool = False,
+) -> Report:
+    """`dtype` is that of the float tensors that stay; `device` is where fitting runs."""
+    if activations is not None:
+        check_choice("activations", activations, Activations)
+    place = usable_device(device)
+    with output_folder(source, out, force) as (path, folder):
+        checkpoint = open_checkpoint(path)
+        plan = plan_packing(checkpoint, skip, include, transposed)
+        names = [(name,) for name in checkpoint.layers] + [layer.names for layer in plan.floats]
+        if not names:
+            reasons = "".join(f"; {layer.name}: {layer.reason}" for layer in plan.skipped[:3])
+            raise ValueError(f"{source} has no linear layer to pack{reasons}")
+        formats = dict(
+            zip(names, resolve_formats(names, Format(bases, group_size), overrides), strict=True)
+        )
+        _carry_over(checkpoint, folder, plan.notes)
+
+        with FolderWriter(folder) as writer:
+            dense = _copy_tensors(writer, plan, dtype)
+            sizes = [math.prod(layer.record.shape) for layer in checkpoint.layers.values()]
+            sizes += [math.prod(layer.shape) for layer in plan.floats]
+            reports = []
+            with tqdm(
+                desc="Packing",
+                total=sum(sizes),
+                unit="weight",
+                unit_scale=True,
+                disable=not progress,
+            ) as bar:
+                for report in _pack_layers(writer, checkpoint, plan, formats, activations, place):
+                    reports.append(report)
+                    bar.update(report.weights)
+            writer.finish(_config(checkpoint, dtype))
+    return Report(reports, plan.skipped, dense, notes=plan.notes)
+
+
+@contextmanager
+def output_folder(
+    source: Source, out: str | os.PathLike[str], force: bool
+) -> Iterator[tuple[Path, Path]]:
+    """The source on this machine, and a folder to write in that becomes `out` on success."""
+    out = Path(out).expanduser()
+    if Path(source).expanduser().exists():
+        _check_apart(locate(source), out)
+    if (
+        out.is_dir()
+        and not force
+        and any(not entry.name.startswith(PARTIAL) for entry in out.iterdir())
+    ):
+        raise FileExistsError(
+            f"{out} exists and is not empty: pass --force to replace the model in it"
+        )
+    path = locate(source)
+    _check_apart(path, out)
+    with staged(out, _OTHER_MODELS_FILES) as folder:
+        yield path, folder
+
+
+def copy_companions(source: Path, folder: Path) -> None:
+    for path in companions(source):
+        target = folder / path.relative_to(source)
+        target.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, target)
+        if path.suffix in (".json", ".jinja"):
+            # transformers cannot read a file that starts with a byte order mark.
+            content = target.read_bytes()
+            for mark, encoding in _BYTE_ORDER_MARKS.items():
+                if content.startswith(mark):
+                    target.write_bytes(content.decode(encoding).encode())
+
+
+def _check_apart(source: Path, out: Path) -> None:
+    if not out.exists():
+        return
+    # The files of a folder may be links into the output.
+    files = [path for path in source.iterdir() if path.is_file()] if source.is_dir() else [source]
+    homes = {source, *source.resolve().parents}
+    homes |= {path.parent for file in files for path in (file, file.resolve())}
+    if any(map(out.samefile, homes)):
+        raise ValueError(
+            f"{out} is the source or holds it, and is never overwritten: choose another output"
+        )
+
+
+def _carry_over(checkpoint: Checkpoint, folder: Path, notes: list[str]) -> None:
+    if checkpoint.path.is_dir():
+        copy_companions(checkpoint.path, folder)
+    elif gguf_file.is_gguf(checkpoint.path):
+        try:
+            load_tokenizer(checkpoint.path).save_pretrained(folder)
+        except (ValueError, ImportError) as error:
+            notes.append(f"no tokenizer was written: {error}")
+
+
+def _copy_tensors(writer: FolderWriter, plan: Plan, dtype: torch.dtype | None) -> list[DenseTensor]:
+    written: dict[StoredTensor, str] = {}
+    for key, stored in plan.copied.items():
+        if stored in written:
+            writer.manifest.shared[key] = written[stored]
+            continue
+        written[stored] = key
+        wanted = dtype if dtype and stored.dtype in MODEL_DTYPES.values() else stored.dtype
+        writer.add_tensor(key, cast(stored.read(), wanted, key))
+    return [DenseTensor(key, stored.shape) for stored, key in written.items()]
+
+
+def _pack_layers(
+    writer: FolderWriter,
+    checkpoint: Checkpoint,
+    plan: Plan,
+    formats: dict[tuple[str, ...], Format],
+    activations: Activations | None,
+    device: torch.device,
+) -> Iterator[LayerReport]:
+    written: dict[StoredLayer, str] = {}
+    for name, layer in checkpoint.layers.items():
+        if layer in written:
+            writer.share_layer(name, written[layer])
+            continue
+        written[layer] = name
+        packed, error = layer.read(), 0.0
+        if formats[name,] != Format():
+            weight = packed.to(device).unpack()
+            packed = pack(weight, *formats[name,], name=f"{name}.weight")
+            error = relative_error(weight, packed)
+        record = replace(layer.record, activations=activations or layer.record.activations)
+        writer.add_layer(name, packed, record)
+        yield LayerReport.of(name, packed, record.activations, error)
+    for float_layer in plan.floats:
+        yield _pack_float(
+            writer, float_layer, formats[float_layer.names], activations or "float", device
+        )
+
+
+def _pack_float(
+    writer: FolderWriter,
+    layer: FloatLayer,
+    format: Format,
+    activations: Activations,
+    device: torch.device,
+) -> LayerReport:
+    weight = layer.read().to(device)
+    packed = pack(weight, *format, name=f"{layer.disk_name}.weight")
+    record = LayerRecord(
+        layer.shape, packed.bases, packed.group_size, activations, None, layer.assumed_layout
+    )
+    writer.add_layer(layer.disk_name, packed, record)
+    return LayerReport.of(layer.names[0], packed, activations, relative_error(weight, packed))
+
+
+def _config(checkpoint: Checkpoint, dtype: torch.dtype | None) -> dict[str, Any]:
+    config = dict(checkpoint.config)
+    if "model_type" in config:
+        # Without this, transformers would take the dtype of the first tensor, which may be a scale.
+        config["dtype"] = dtype_name(dtype or checkpoint.dtype)
+        for stale in ("torch_dtype", "transformers_weights"):
+            config.pop(stale, None)
+    return config

@@ -1,0 +1,141 @@
+"""save, and the state that it and `save_pretrained` write."""
+
+import copy
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from bitlinear.checkpoints.files import CONFIG_NAME, read_json
+from bitlinear.checkpoints.manifest import QUANT_METHOD, LayerRecord, Manifest
+from bitlinear.checkpoints.naming import Naming, split_key
+from bitlinear.checkpoints.skeleton import is_transformers_model, planned_dtypes
+from bitlinear.checkpoints.staging import staged, weight_files
+from bitlinear.checkpoints.stored import dtype_name, some_of
+from bitlinear.checkpoints.writer import FolderWriter
+from bitlinear.layer import BitLinear
+
+
+def save(model: nn.Module, folder: str | os.PathLike[str], tokenizer: Any = None) -> None:
+    """Write a model with BitLinear layers, and optionally its tokenizer or processor.
+
+    A packed model already in `folder` is replaced, but only once the new one is complete.
+    """
+    folder = Path(folder).expanduser()
+    if folder.is_dir() and not _may_replace(folder):
+        raise FileExistsError(
+            f"{folder} holds a checkpoint that bitlinear did not write: save to another folder"
+        )
+    with staged(folder) as staging:
+        write_model(model, staging, tokenizer)
+
+
+def write_model(model: Any, folder: Path, tokenizer: Any) -> None:
+    model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
+    tensors, manifest = stored_state(model)
+    config = _config_of(model) if is_transformers_model(model) else {}
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    if config and model.can_generate():
+        model.generation_config.to_json_file(folder / "generation_config.json")
+    with FolderWriter(folder) as writer:
+        writer.manifest = manifest
+        for key, tensor in tensors.items():
+            writer.add_tensor(key, tensor)
+        writer.finish(config)
+
+
+def stored_state(model: nn.Module) -> tuple[dict[str, torch.Tensor], Manifest]:
+    """The model's tensors under their names on disk, each once, and the record of its layers."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    if isinstance(model, BitLinear):
+        raise TypeError("a lone layer has no name to be stored under: wrap it in nn.Sequential")
+    modules = model.named_modules(remove_duplicate=False)
+    layers = {name: module for name, module in modules if isinstance(module, BitLinear)}
+    if not layers:
+        raise ValueError(f"{type(model).__name__} has no BitLinear: call bitlinear.convert first")
+    naming = Naming(model)
+    names = {name: naming.disk_name(name) for name in layers}
+    if rearranged := [name for name, stored in names.items() if stored is None]:
+        raise ValueError(
+            f"transformers rearranges the weights of {some_of(rearranged)} when it loads them, "
+            "which would scramble packed codes: convert the model with these layers in `skip`"
+        )
+
+    def disk_key(key: str) -> str:
+        layer, part = split_key(key)
+        return f"{names[layer]}.{part}" if layer in layers else naming.disk_key(key)
+
+    manifest = Manifest({str(names[name]): LayerRecord.of(layer) for name, layer in layers.items()})
+    state = model.state_dict(keep_vars=True)
+    declared_ties = getattr(model, "all_tied_weights_keys", None) or {}
+    first_keys: dict[object, str] = {}
+    tensors, floats = {}, {}
+    for key in sorted(state, key=declared_ties.__contains__):
+        if not isinstance(state[key], torch.Tensor):
+            raise ValueError(f"{key} is a {type(state[key]).__name__}, and only tensors are stored")
+        layer, part = split_key(key)
+        identity = (id(layers[layer]), part) if layer in layers else _identity(state[key])
+        first = first_keys.setdefault(identity, key)
+        if first != key and layer not in layers and naming.module_key(disk_key(key)) is None:
+            first = key  # rearranged on loading, so there is no stored tensor to share
+        if first != key:
+            manifest.shared[disk_key(key)] = disk_key(first)
+        elif layer in layers:
+            tensors[disk_key(key)] = _values(model, key, state[key])
+        else:
+            floats[key] = _values(model, key, state[key])
+    sources = set(manifest.shared.values())
+    tensors |= {disk_key(key): floats.pop(key) for key in list(floats) if disk_key(key) in sources}
+    return naming.restore(floats) | tensors, manifest
+
+
+def _identity(tensor: torch.Tensor) -> object:
+    if tensor.is_meta or not tensor.numel() or tensor.layout != torch.strided:
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _values(model: nn.Module, key: str, tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_meta:
+        return tensor.detach()
+    owner, _, attribute = key.rpartition(".")
+    hook = getattr(model.get_submodule(owner), "_hf_hook", None)
+    for part in getattr(hook, "hooks", [hook]):
+        if getattr(part, "offload", False):
+            return part.weights_map[attribute].to("cpu", tensor.dtype)  # type: ignore[union-attr]
+    raise ValueError(f"{key} is on the meta device and has no values to save")
+
+
+def _config_of(model: Any) -> dict[str, Any]:
+    config = copy.deepcopy(model.config)
+    vars(config).pop("quantization_config", None)
+    config.architectures = [type(model).__name__]
+    fields = json.loads(config.to_json_string())
+    layers = [module for module in model.modules() if isinstance(module, BitLinear)]
+    floats = {n: p.dtype for n, p in model.named_parameters() if p.is_floating_point()}
+    dtype = next(iter(floats.values()), layers[0].weight.dtype)
+    planned = planned_dtypes(model, dtype)
+    if others := [n for n, own in floats.items() if own not in (dtype, planned.get(n))]:
+        warnings.warn(
+            f"{some_of(others)}: stored as they are, but transformers models load in one dtype, "
+            f"here {dtype_name(dtype)}; load_into keeps a mixture",
+            stacklevel=4,
+        )
+    return fields | {"dtype": dtype_name(dtype)}
+
+
+def _may_replace(folder: Path) -> bool:
+    """Whether `folder` has no weights, or ours. Others may be the user's only copy."""
+    if not weight_files(folder):
+        return True
+    try:
+        quantization = read_json(folder / CONFIG_NAME)["quantization_config"]
+        return bool(quantization["quant_method"] == QUANT_METHOD)
+    except (OSError, ValueError, KeyError, TypeError):
+        return False

@@ -1,0 +1,102 @@
+"""A checkpoint as its headers describe it. Every reader makes one; values are read on demand."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from bitlinear.checkpoints.manifest import LayerRecord
+from bitlinear.packing import PackedTensor
+
+MODEL_DTYPES = {
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float32": torch.float32,
+    "float64": torch.float64,
+}
+
+_NAMES_SHOWN = 4
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    nbytes: int  # in the file, where it may be quantized
+    read: Callable[[], torch.Tensor]
+
+    @classmethod
+    def holding(cls, tensor: torch.Tensor) -> Self:
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.nbytes, lambda: tensor)
+
+    def describe(self) -> str:
+        return f"{dtype_name(self.dtype)} {list(self.shape)}"
+
+
+@dataclass(frozen=True, eq=False)
+class StoredLayer:
+    """A ternary weight. Its scales may turn out coarser than `record` says, once they are read."""
+
+    record: LayerRecord
+    encoding: str
+    nbytes: int
+    read: Callable[[], PackedTensor]
+
+
+@dataclass
+class Checkpoint:
+    format: str
+    config: dict[str, Any]  # for transformers, less any quantization_config; empty if there is none
+    tensors: dict[str, StoredTensor]  # all but the ternary weights; a shared one is one object
+    layers: dict[str, StoredLayer] = field(default_factory=dict)
+    # Whether every tensor must find a place in the model. For a format that we translate, one left
+    # over means a part of the computation that we would leave out.
+    exhaustive: bool = False
+    # Why it cannot be held exactly. `inspect` prints these; for anything else they are errors.
+    refusals: list[str] = field(default_factory=list)
+    path: Path = Path()  # the folder, or the file if it stands alone
+
+    @property
+    def nbytes(self) -> int:
+        stored: set[StoredTensor | StoredLayer] = {*self.tensors.values(), *self.layers.values()}
+        return sum(item.nbytes for item in stored)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The model's float dtype: what its config says, or else that of its largest tensor."""
+        name = self.config.get("dtype") or self.config.get("torch_dtype")
+        if name is None:
+            floats = [t for t in self.tensors.values() if t.dtype in MODEL_DTYPES.values()]
+            return max(floats, key=lambda t: t.nbytes).dtype if floats else torch.float32
+        if not isinstance(name, str) or name not in MODEL_DTYPES:
+            raise ValueError(
+                f"config.json: dtype must be one of {list(MODEL_DTYPES)}, not {name!r}"
+            )
+        return MODEL_DTYPES[name]
+
+
+def cast(tensor: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
+    """`tensor.to(dtype)`, refusing to turn a finite value into Inf."""
+    if tensor.dtype == dtype:
+        return tensor
+    narrows = (
+        tensor.is_floating_point()
+        and dtype.is_floating_point
+        and torch.finfo(dtype).max < torch.finfo(tensor.dtype).max
+    )
+    result = tensor.to(dtype)
+    suspect = narrows and result.numel() and not torch.stack(torch.aminmax(result)).isfinite().all()
+    if suspect and (result.isinf() & tensor.isfinite()).any():
+        raise ValueError(f"{name} has values too large for {dtype_name(dtype)}")
+    return result
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def some_of(names: Collection[str]) -> str:
+    shown = ", ".join(list(names)[:_NAMES_SHOWN])
+    return shown if len(names) <= _NAMES_SHOWN else f"{shown} and {len(names) - _NAMES_SHOWN} more"
