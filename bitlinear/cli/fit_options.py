@@ -1,0 +1,181 @@
+"""The options that say how to fit a model, and packing with calibration."""
+
+import argparse
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+
+from bitlinear.backends.base import Activations
+from bitlinear.checkpoints import open_checkpoint
+from bitlinear.checkpoints.loading import usable_device
+from bitlinear.checkpoints.sources import Source
+from bitlinear.evaluation.inputs import read_batches
+from bitlinear.evaluation.originals import load_as_stored, tokenizer_if_any
+from bitlinear.fitting import BasesChoice, GroupSizeChoice, check_format
+from bitlinear.swap import Report, convert
+
+CALIBRATION_WINDOWS = 32
+
+
+def add_fit_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("fitting")
+    group.add_argument("--bases", type=bases_choice, default="auto", help="1 to 4, or auto")
+    group.add_argument(
+        "--group-size",
+        type=group_size_choice,
+        default="auto",
+        help="weights per scale: a multiple of 64, row, matrix or auto",
+    )
+    group.add_argument(
+        "--activations", choices=get_args(Activations), help="default: as the model was trained"
+    )
+    add_selection_options(group)
+    group.add_argument(
+        "--layer",
+        type=layer_override,
+        action="append",
+        default=[],
+        metavar="PATTERN=BASES[:GROUP]",
+        help="the format of some layers, as in down_proj=4:128 or q_proj=:row; repeatable",
+    )
+    group.add_argument(
+        "--bits",
+        type=bit_budget,
+        help="a budget of bits per weight, scales included, spent where it helps most",
+    )
+    add_calibration_option(group)
+
+
+def add_selection_options(parser: argparse._ActionsContainer) -> None:
+    for option, purpose in (
+        ("--skip", "layers to leave in floats"),
+        ("--include", "output heads to pack all the same"),
+    ):
+        parser.add_argument(
+            option, action="append", default=[], metavar="PATTERN", help=f"{purpose}; repeatable"
+        )
+
+
+def add_calibration_option(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--calibration",
+        type=input_path,
+        metavar="FILE",
+        help="text, or a .safetensors file of model inputs, to fit the layers to; "
+        "without it a language model with a bit budget samples its own text",
+    )
+
+
+def format_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords that `convert` and `pack_checkpoint` share."""
+    overrides: dict[str, dict[str, Any]] = {}
+    for pattern, fields in args.layer:
+        overrides[pattern] = overrides.pop(pattern, {}) | fields
+    names = ("bases", "group_size", "activations", "skip", "include")
+    return {name: getattr(args, name) for name in names} | {"overrides": overrides}
+
+
+def wants_calibration(args: argparse.Namespace) -> bool:
+    return args.calibration is not None or args.bits is not None
+
+
+def convert_calibrated(
+    args: argparse.Namespace, source: Source | None = None, progress: bool = True
+) -> tuple[Any, Any, Report]:
+    """The converted model in the checkpoint's dtype, its tokenizer if any, and the report."""
+    checkpoint = open_checkpoint(source or args.source)
+    if checkpoint.layers:
+        raise ValueError(
+            f"{args.source} is packed already, and needs neither --calibration nor --bits"
+        )
+    tokenizer = tokenizer_if_any(checkpoint.path)
+    device = usable_device(getattr(args, "device", None) or default_device())
+    home = device if _holds(device, checkpoint.nbytes) else torch.device("cpu")
+    model = load_as_stored(checkpoint, home, None)
+    batches = None
+    if args.calibration is not None:
+        batches = read_batches(args.calibration, model, tokenizer, CALIBRATION_WINDOWS)
+    with _widened_on_cpu(model):
+        report = convert(
+            model,
+            **format_keywords(args),
+            calibration=batches,
+            bits=args.bits,
+            device=device,
+            progress=progress,
+        )
+    return model, tokenizer, report
+
+
+def default_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def bases_choice(text: str) -> BasesChoice:
+    return _checked(_number_or_word(text), "auto")[0]
+
+
+def group_size_choice(text: str) -> GroupSizeChoice:
+    return _checked("auto", _number_or_word(text))[1]
+
+
+def layer_override(text: str) -> tuple[str, dict[str, Any]]:
+    pattern, _, format = text.rpartition("=")
+    bases, _, group_size = format.partition(":")
+    if not pattern or not (bases or group_size):
+        raise argparse.ArgumentTypeError(f"expected PATTERN=BASES[:GROUP], got {text!r}")
+    fields: dict[str, Any] = {"bases": bases_choice(bases)} if bases else {}
+    return pattern, fields | ({"group_size": group_size_choice(group_size)} if group_size else {})
+
+
+def bit_budget(text: str) -> float:
+    try:
+        bits = float(text)
+    except ValueError:
+        bits = math.nan
+    if not 2 <= bits < math.inf:
+        raise argparse.ArgumentTypeError(f"bits must be a number from 2 up, got {text!r}")
+    return bits
+
+
+def input_path(text: str) -> Path:
+    path = Path(text).expanduser()
+    if not path.exists() or path.is_dir():
+        raise argparse.ArgumentTypeError(f"{path} is not a file")
+    return path
+
+
+def _number_or_word(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
+def _checked(bases: Any, group_size: Any) -> tuple[BasesChoice, GroupSizeChoice]:
+    try:
+        check_format(bases, group_size)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return bases, group_size
+
+
+def _holds(device: torch.device, nbytes: int) -> bool:
+    """Whether a model, its packed layers and the work on one of them fit on `device`."""
+    return device.type != "cuda" or 2 * nbytes < torch.cuda.mem_get_info(device)[0]
+
+
+@contextmanager
+def _widened_on_cpu(model: Any) -> Iterator[None]:
+    """Most CPUs are very slow in 16 bits."""
+    narrow = {
+        name: parameter.dtype
+        for name, parameter in model.named_parameters()
+        if parameter.is_cpu and parameter.dtype in (torch.float16, torch.bfloat16)
+    }
+    for name in narrow:
+        model.get_parameter(name).data = model.get_parameter(name).data.float()
+    yield
+    for name, parameter in model.named_parameters():
+        parameter.data = parameter.data.to(narrow.get(name, parameter.dtype))

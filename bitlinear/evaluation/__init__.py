@@ -1,0 +1,1 @@
+"""Measuring what packing costs and gains: accuracy, size, latency, and the reports."""

@@ -1,0 +1,33 @@
+"""A checkpoint's model as it is before packing."""
+
+from typing import Any
+
+import torch
+
+from bitlinear.checkpoints import load_tokenizer
+from bitlinear.checkpoints.filling import fill
+from bitlinear.checkpoints.matching import match
+from bitlinear.checkpoints.skeleton import UnknownArchitecture, build_skeleton
+from bitlinear.checkpoints.sources import Source
+from bitlinear.checkpoints.stored import Checkpoint
+
+
+def load_as_stored(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None) -> Any:
+    """Float weights stay floats, even if ternary. Packed ones become BitLinear layers."""
+    try:
+        model = build_skeleton(checkpoint, dtype)
+    except UnknownArchitecture as error:
+        raise ValueError(
+            f"this needs to run the model in {checkpoint.path}, but cannot build it: {error}"
+        ) from None
+    fill(model, match(model, checkpoint), device, None)
+    return model.eval()
+
+
+def tokenizer_if_any(source: Source) -> Any:
+    try:
+        return load_tokenizer(source)
+    except ValueError as error:
+        if "has no tokenizer" in str(error):
+            return None
+        raise

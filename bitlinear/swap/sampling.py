@@ -1,0 +1,53 @@
+"""Text that a language model writes itself, for when the user has none."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+_ROWS_AT_ONCE = 32
+
+
+def is_causal_language_model(model: nn.Module) -> bool:
+    can_generate = getattr(model, "can_generate", None)
+    return (
+        can_generate is not None
+        and can_generate()
+        and not model.config.is_encoder_decoder  # type: ignore[union-attr]
+        and model.main_input_name == "input_ids"
+    )
+
+
+def context_length(model: Any, wanted: int) -> int:
+    """`wanted`, or as many tokens as the model has positions for."""
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return min(wanted, limit) if isinstance(limit, int) and limit > 0 else wanted
+
+
+def sample_tokens(model: Any, count: int, length: int, seed: int) -> torch.Tensor:
+    """`[count, length]` tokens from the model's unaltered distribution, the same on every call."""
+    from transformers import GenerationConfig
+
+    vocabulary = model.config.get_text_config().vocab_size
+    own_settings, device = model.generation_config, model.device
+    gpus = [device] if device.type == "cuda" else []
+    try:
+        # A checkpoint's own settings would narrow the distribution, or end the text early.
+        model.generation_config = GenerationConfig(
+            do_sample=True, top_k=0, max_length=length, pad_token_id=0, use_cache=True
+        )
+        with torch.random.fork_rng(gpus), torch.no_grad():
+            torch.default_generator.manual_seed(seed)
+            for gpu in gpus:
+                torch.cuda.default_generators[gpu.index].manual_seed(seed)
+            # Half start as documents do, and half anywhere, as a window of a longer text does.
+            starts = torch.randint(vocabulary, (count, 1), device="cpu").to(device)
+            if own_settings.bos_token_id in range(vocabulary):
+                starts[::2] = own_settings.bos_token_id
+            parts = [
+                model.generate(part, attention_mask=torch.ones_like(part))
+                for part in starts.split(_ROWS_AT_ONCE)
+            ]
+    finally:
+        model.generation_config = own_settings
+    return torch.cat(parts).cpu()
