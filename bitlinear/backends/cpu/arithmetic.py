@@ -36,7 +36,7 @@ class Float32:
     zero_point = 0
 
     def __init__(self, isa: InstructionSet) -> None:
-        self.isa, self.lanes = isa, isa.lanes
+        self.isa, self.lanes, self.registers = isa, isa.lanes, isa.registers
         self.words, self.floats = Vector(I32, isa.lanes), Vector(F32, isa.lanes)
         self.partial_type = self.floats
         self.block_words = BLOCK // self.per_word
@@ -111,6 +111,8 @@ class Int8(Float32):
         self.partial_type = self.words if self._vnni else Vector(I16, 2 * isa.lanes)
         if not self._vnni:
             self.max_steps = 64  # each adds up to 2 * 2 * 127 to a 16-bit sum
+        if not isa.features:
+            self.registers //= 2  # the portable `dot` needs the rest to split bytes
 
     def dot(self, e: Emitter, partial: Value, weights: Value, inputs: Value) -> Value:
         if self._vnni:

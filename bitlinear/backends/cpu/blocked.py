@@ -221,7 +221,7 @@ def _multiply_panels(
     steps: Value,
 ) -> None:
     vector_bytes = math.lanes * 4
-    tile = math.isa.registers * 3 // 8  # with two panels, sums fill three quarters of the registers
+    tile = math.registers * 3 // 8  # with two panels, sums fill three quarters of the registers
 
     def load_inputs(step: Value) -> list[Value]:
         return [e.load(inputs + each * stride + step * vector_bytes, math.words) for each in panels]

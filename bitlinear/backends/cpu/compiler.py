@@ -95,7 +95,7 @@ def compile_kernel(make_worker: Callable[[int], Worker], variant: int) -> Kernel
 def _compile(worker: Worker, cached: bool) -> Kernel:
     signature = types.void(numba.from_dtype(np.dtype([(name, np.int64) for name in JOB_FIELDS])))
     try:
-        compiled = numba.cfunc(signature, cache=cached, error_model="numpy")(worker)
+        compiled: Any = numba.cfunc(signature, cache=cached, error_model="numpy")(worker)
     except Exception as error:
         raise BackendUnavailable(
             f"Numba {numba.__version__} cannot compile the CPU kernel "

@@ -15,6 +15,7 @@ from bitlinear.packing import ceil_div, row_slices
 
 _JOB_BYTES = whole_lines(JOB_STRUCT.size)
 _MAX_PANEL_BYTES = 16 << 20
+_FILL_DOTS_PER_BLOCK = 16  # putting a block of input in a panel takes about as long as these
 # A share is a run of strips. Several to a thread let a fast core make up for a slow one.
 _SHARES_PER_THREAD = 4
 
@@ -53,17 +54,19 @@ class CpuProduct:
     def _run_blocked(self, team: int, rows: int, x: int, out: int, weight: tuple[int, ...]) -> None:
         """Take a slice of the rows at a time, so that the panels' memory is bounded."""
         problem, lanes = self._problem, self._math.lanes
+        fill_panels = compile_kernel(blocked.make_panel_worker, self._variant)
+        multiply = compile_kernel(blocked.make_worker, self._variant)
         panel_bytes = blocked.panel_bytes(self._math, self._blocks)
         slices = list(row_slices(ceil_div(rows, lanes), panel_bytes, _MAX_PANEL_BYTES))
         panels = _Memory(slices[0].stop * panel_bytes)
+        fill_team = threads.team_size(rows * self._blocks * _FILL_DOTS_PER_BLOCK)
         for some in slices:
             top, bottom = some.start * lanes, min(some.stop * lanes, rows)
             x_slice = x + top * problem.in_features * problem.dtype.itemsize
             out_slice = out + top * problem.out_features * problem.dtype.itemsize
-            for make_worker in (blocked.make_panel_worker, blocked.make_worker):
-                kernel = compile_kernel(make_worker, self._variant)
-                fields = (bottom - top, x_slice, out_slice, panels.address, *weight)
-                self._blocked.launch(kernel, team, *fields)
+            fields = (bottom - top, x_slice, out_slice, panels.address, *weight)
+            self._blocked.launch(fill_panels, fill_team, *fields)
+            self._blocked.launch(multiply, team, *fields)
 
 
 class _Launcher:

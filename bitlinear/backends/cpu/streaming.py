@@ -63,7 +63,7 @@ def _multiply_rows(
 ) -> None:
     """Cover the rows with tiles, tallest first, since a tile's rows share its decoding."""
     done = e.constant(I64, 0)
-    for height in (4, 2, 1) if math.isa.registers == 32 else (2, 1):
+    for height in (4, 2, 1) if math.registers == 32 else (2, 1):
         stop = job.rows & -height
         for top in e.range(done, stop, height):
             _multiply_tile(e, math, job, desk, codes, feature, [top + row for row in range(height)])
