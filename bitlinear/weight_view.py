@@ -93,7 +93,7 @@ class WeightView(_ReadOnly):
         weight = self.layer.dense_weight(self.dtype)
         return weight.T if self.transposed else weight
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"WeightView({self.layer.packed!r}, dtype={self.dtype})"
 
 
@@ -110,7 +110,7 @@ class _WeightPart(_ReadOnly):
     def dense(self) -> torch.Tensor:
         return self.unpacked
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.unpacked)
 
 
@@ -125,10 +125,11 @@ def _view(func: Any, source: _ReadOnly, args: Any, kwargs: dict[str, Any]) -> An
         ):
             return WeightView(source.layer, source.dtype, not source.transposed)
     dense = source.dense()
+    memory = dense.untyped_storage()
     # Some operations, such as `to`, return either a view or a copy that may be written.
     return tree_map_only(
         torch.Tensor,
-        lambda part: _WeightPart(part) if torch._C._is_alias_of(part, dense) else part,
+        lambda part: _WeightPart(part) if part.untyped_storage() is memory else part,
         func(dense, *args, **kwargs),
     )
 

@@ -65,7 +65,7 @@ def linear(
     if not shape or shape[-1] != in_features:
         raise wrong_width(x, in_features)
     out_features = route.problem.out_features
-    out = x.new_empty((*shape[:-1], out_features))
+    out = x.new_empty(*shape[:-1], out_features)  # torch parses a tuple more slowly
     size = x.numel()
     if not size or not out_features:
         return out.zero_() if bias is None else out.copy_(bias.detach())

@@ -53,7 +53,7 @@ def _load(device: torch.device) -> FusedBackend:
     except Exception as error:
         raise BackendUnavailable(
             f"the {device.type} kernel failed its self-test ({type(error).__name__}: {error})",
-            "run `bitlinear doctor` to check the installed libraries",
+            "reinstall the libraries that `bitlinear doctor` lists for this device",
         ) from error
     return backend
 
