@@ -108,9 +108,8 @@ class Int8(Float32):
     def __init__(self, isa: InstructionSet) -> None:
         super().__init__(isa)
         self._vnni = any(feature.endswith("vnni") for feature in isa.features)
+        # 16-bit sums may wrap, but less the zero point's share they fit: max_steps * 2 * 127.
         self.partial_type = self.words if self._vnni else Vector(I16, 2 * isa.lanes)
-        if not self._vnni:
-            self.max_steps = 64  # each adds up to 2 * 2 * 127 to a 16-bit sum
         if not isa.features:
             self.registers //= 2  # the portable `dot` needs the rest to split bytes
 

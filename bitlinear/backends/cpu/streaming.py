@@ -89,9 +89,8 @@ def _multiply_tile(
     def add_block(codes: Value, block: Value) -> None:
         # The tile's rows are adjacent, so this walks through the tiles to come at the same pace.
         e.prefetch(codes + _TILE * (job.row_bytes + block * BLOCK_BYTES) + _PREFETCH_BYTES)
-        weights = [
-            math.decode(e, codes + f * job.row_bytes + block * BLOCK_BYTES) for f in features
-        ]
+        block_codes = codes + block * BLOCK_BYTES
+        weights = [math.decode(e, block_codes + feature * job.row_bytes) for feature in features]
         for index, column in enumerate(zip(*weights, strict=True)):
             word = block * math.block_words + index * math.lanes
             for row, offset, sums in zip(rows, offsets, partials, strict=True):
