@@ -9,6 +9,8 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from bitlinear.backends.base import Activations
+from bitlinear.checkpoints.extras import require
+from bitlinear.checkpoints.readers import read_headers
 from bitlinear.packing import GroupSize, check_bases, check_group_size
 from bitlinear.swap.selection import select_layers
 
@@ -64,13 +66,18 @@ def presets() -> dict[str, Path]:
 
 
 def model_shapes(source: str) -> Counter[Shape]:
-    """How many layers of each shape `convert` would pack in a preset, folder or hub model."""
+    """How many ternary layers of each shape a model has, or would have once converted."""
     if source in presets():
         return _decoder_shapes(json.loads((presets()[source] / "config.json").read_text()))
-    if not Path(source).exists() and "/" not in source:
+    path = Path(source)
+    if not path.exists() and not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
         raise ValueError(
-            f"{source!r} is not a folder, a hub id or one of the presets: {', '.join(presets())}"
+            f"{source!r} is not a path, a hub id or one of the presets: {', '.join(presets())}"
         )
+    files = path.iterdir() if path.is_dir() else [path] * path.exists()
+    has_weights = any(file.suffix in (".safetensors", ".gguf") for file in files)
+    if has_weights and (layers := read_headers(path).layers):
+        return Counter(Shape(*layer.record.shape) for layer in layers.values())
     return Counter(Shape(*layer.shape) for layer in select_layers(_skeleton(source)).layers)
 
 
@@ -83,10 +90,7 @@ def _decoder_shapes(config: dict[str, Any]) -> Counter[Shape]:
 
 
 def _skeleton(source: str) -> torch.nn.Module:
-    try:
-        import transformers
-    except ImportError as error:
-        raise ImportError("reading a model needs transformers: pip install transformers") from error
+    transformers = require("transformers", "listing a float model's layers")
     config = transformers.AutoConfig.from_pretrained(source)
     with torch.device("meta"):
         return transformers.AutoModel.from_config(config)

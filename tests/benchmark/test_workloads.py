@@ -2,7 +2,10 @@ import json
 import sys
 
 import pytest
+from reference import random_case
+from torch import nn
 
+import bitlinear
 from bitlinear.benchmark import workloads
 from bitlinear.benchmark.workloads import LayerFormat, Shape
 
@@ -19,7 +22,7 @@ def test_a_preset_needs_no_transformers(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     shapes = {str(shape): count for shape, count in workloads.model_shapes("bitnet-2b").items()}
     assert shapes == {"2560x2560": 60, "640x2560": 60, "6912x2560": 60, "2560x6912": 30}
-    with pytest.raises(ImportError, match="pip install transformers"):
+    with pytest.raises(ImportError, match=r"pip install .transformers"):
         workloads.model_shapes(str(workloads.presets()["bitnet-2b"]))
 
 
@@ -40,6 +43,12 @@ def test_transposed_layers_are_listed_as_out_by_in(tmp_path):
     transformers.GPT2Config(n_embd=64, n_layer=2, n_head=2, n_inner=100).save_pretrained(tmp_path)
     expected = [Shape(192, 64), Shape(64, 64), Shape(100, 64), Shape(64, 100)]
     assert workloads.model_shapes(str(tmp_path)) == dict.fromkeys(expected, 2)
+
+
+def test_a_packed_checkpoint_lists_its_own_layers(tmp_path):
+    model = nn.Sequential(random_case(9, 70).layer(), nn.Linear(9, 3))
+    bitlinear.save(model, tmp_path / "packed")
+    assert workloads.model_shapes(str(tmp_path / "packed")) == {Shape(9, 70): 1}
 
 
 def test_presets_are_found_inside_an_installed_package(tmp_path, monkeypatch):
