@@ -57,7 +57,7 @@ def read_bytes(path: Path, offset: int, size: int) -> torch.Tensor:
     data = torch.empty(size, dtype=torch.uint8, device="cpu")
     with path.open("rb") as file:
         file.seek(offset)
-        if file.readinto(data.numpy()) != size:
+        if file.readinto(data.numpy().data) != size:
             raise ValueError(f"{path} is truncated: it ends before byte {offset + size:,}")
     return data
 

@@ -18,7 +18,7 @@ from bitlinear.backends.base import Activations
 from bitlinear.checkpoints.loading import Device, load_tokenizer, usable_device
 from bitlinear.checkpoints.manifest import LayerRecord
 from bitlinear.checkpoints.planning import FloatLayer, Plan, plan_packing
-from bitlinear.checkpoints.readers import gguf_file, open_checkpoint
+from bitlinear.checkpoints.readers import find_weights, gguf_file, open_checkpoint
 from bitlinear.checkpoints.sources import Source, companions, locate
 from bitlinear.checkpoints.staging import PARTIAL, staged
 from bitlinear.checkpoints.stored import (
@@ -76,7 +76,7 @@ def pack_checkpoint(
         formats = dict(
             zip(names, resolve_formats(names, Format(bases, group_size), overrides), strict=True)
         )
-        _carry_over(checkpoint, folder, plan.notes)
+        plan.notes += carry_over(path, folder)
 
         with FolderWriter(folder) as writer:
             dense = _copy_tensors(writer, plan, dtype)
@@ -119,7 +119,20 @@ def output_folder(
         yield path, folder
 
 
-def copy_companions(source: Path, folder: Path) -> None:
+def carry_over(source: Path, folder: Path) -> list[str]:
+    """Bring along the tokenizer and the like. Returns notes for the report."""
+    path, weights = find_weights(source)
+    if gguf_file.is_gguf(weights):
+        try:
+            load_tokenizer(weights).save_pretrained(folder)
+        except (ValueError, ImportError) as error:
+            return [f"no tokenizer was written: {error}"]
+    elif path.is_dir():
+        _copy_companions(path, folder)
+    return []
+
+
+def _copy_companions(source: Path, folder: Path) -> None:
     for path in companions(source):
         target = folder / path.relative_to(source)
         target.parent.mkdir(exist_ok=True)
@@ -143,16 +156,6 @@ def _check_apart(source: Path, out: Path) -> None:
         raise ValueError(
             f"{out} is the source or holds it, and is never overwritten: choose another output"
         )
-
-
-def _carry_over(checkpoint: Checkpoint, folder: Path, notes: list[str]) -> None:
-    if checkpoint.path.is_dir():
-        copy_companions(checkpoint.path, folder)
-    elif gguf_file.is_gguf(checkpoint.path):
-        try:
-            load_tokenizer(checkpoint.path).save_pretrained(folder)
-        except (ValueError, ImportError) as error:
-            notes.append(f"no tokenizer was written: {error}")
 
 
 def _copy_tensors(writer: FolderWriter, plan: Plan, dtype: torch.dtype | None) -> list[DenseTensor]:

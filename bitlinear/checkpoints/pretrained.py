@@ -71,9 +71,10 @@ class PackedLoading(_Loading):
         if not files:
             raise ValueError("a packed model loads from its folder, not from a state_dict")
         stored = {key: t for file in files for key, t in open_safetensors(file).items()}
-        native.read({}, manifest, stored)
+        floats = native.read({}, manifest, stored).tensors
         tensors = native.with_shared(stored, manifest)
         naming = Naming(model)
+        provided = naming.translate(floats)[0]
         modules = dict(model.named_modules(remove_duplicate=False))
         self.scale_dtypes = {}
         for layer, record in manifest.layers.items():
@@ -89,6 +90,9 @@ class PackedLoading(_Loading):
                 continue
             check_target(model, name, record)
             _prepare(modules[name], layer, record, tensors)
+            # Under its module's name, because a bias may be stored fused with its neighbours'.
+            if modules[name].bias is not None and f"{name}.bias" not in provided:
+                raise ValueError(f"the tensor {layer}.bias is missing")
             self.records[name], self.scale_dtypes[name] = record, tensors[f"{layer}.scales"].dtype
         keys, ties = model.state_dict(), model.all_tied_weights_keys
         for pair in manifest.shared.items():
@@ -154,7 +158,7 @@ class PackingLoading(_Loading):
             weight = layer.oriented(
                 tensors[key][0] if isinstance(tensors[key], list) else tensors[key]
             )
-            if weight.shape != layer.shape:
+            if tuple(weight.shape) != layer.shape:
                 raise ValueError(f"{key} has shape {list(weight.shape)}, not {list(layer.shape)}")
             packed = pack(weight, *format, name=key)
             error = relative_error(weight, packed)
@@ -192,7 +196,6 @@ def _prepare(
         module.input_transform = transform
     for part, expected in module.state_dict().items():
         stored = tensors.get(f"{layer}.{part}")
-        # A bias may be stored fused with its neighbours', under another name.
         if stored is None and part != "bias":
             raise ValueError(f"the tensor {layer}.{part} is missing")
         if stored is not None and stored.shape != expected.shape:

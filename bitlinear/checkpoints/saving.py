@@ -15,7 +15,7 @@ from bitlinear.checkpoints.manifest import QUANT_METHOD, LayerRecord, Manifest
 from bitlinear.checkpoints.naming import Naming, split_key
 from bitlinear.checkpoints.skeleton import is_transformers_model, planned_dtypes
 from bitlinear.checkpoints.staging import staged, weight_files
-from bitlinear.checkpoints.stored import dtype_name, some_of
+from bitlinear.checkpoints.stored import cast, dtype_name, some_of
 from bitlinear.checkpoints.writer import FolderWriter
 from bitlinear.layer import BitLinear
 
@@ -31,21 +31,26 @@ def save(model: nn.Module, folder: str | os.PathLike[str], tokenizer: Any = None
             f"{folder} holds a checkpoint that bitlinear did not write: save to another folder"
         )
     with staged(folder) as staging:
-        write_model(model, staging, tokenizer)
+        write_model(model, staging)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(staging)
 
 
-def write_model(model: Any, folder: Path, tokenizer: Any) -> None:
+def write_model(model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
+    """`dtype`, if given, is for every float tensor but the scales."""
     model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
     tensors, manifest = stored_state(model)
     config = _config_of(model) if is_transformers_model(model) else {}
-    if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+    if config and dtype:
+        config["dtype"] = dtype_name(dtype)
+    scales = {f"{name}.scales" for name in manifest.layers}
     if config and model.can_generate():
         model.generation_config.to_json_file(folder / "generation_config.json")
     with FolderWriter(folder) as writer:
         writer.manifest = manifest
         for key, tensor in tensors.items():
-            writer.add_tensor(key, tensor)
+            wanted = dtype if tensor.is_floating_point() and key not in scales else None
+            writer.add_tensor(key, cast(tensor, wanted or tensor.dtype, key))
         writer.finish(config)
 
 

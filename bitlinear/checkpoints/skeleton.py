@@ -164,7 +164,7 @@ def _likely_classes(checkpoint: Checkpoint, model_type: str) -> list[str]:
     return [chosen] if isinstance(chosen, str) else list(chosen or ())
 
 
-def _subclasses(cls: type) -> Iterator[Any]:
+def _subclasses(cls: Any) -> Iterator[Any]:
     for subclass in reversed(cls.__subclasses__()):
         yield subclass
         yield from _subclasses(subclass)

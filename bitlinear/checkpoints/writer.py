@@ -53,7 +53,9 @@ class FolderWriter:
         offset = self._spool.tell()
         if tensor.numel():
             values = tensor.detach().resolve_conj().cpu().contiguous()
-            self._spool.write(values.as_strided([values.numel()], [1]).view(torch.uint8).numpy())
+            self._spool.write(
+                values.as_strided([values.numel()], [1]).view(torch.uint8).numpy().data
+            )
         self._waiting.append(
             _Spooled(name, tensor.dtype, list(tensor.shape), offset, tensor.nbytes)
         )
@@ -73,7 +75,7 @@ class FolderWriter:
     def finish(self, config: dict[str, Any]) -> None:
         self._write_shard()
         count = len(self._shards)
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for number, names in enumerate(self._shards, start=1):
             shard = (
                 f"model-{number:05}-of-{count:05}.safetensors" if count > 1 else files.WEIGHTS_NAME

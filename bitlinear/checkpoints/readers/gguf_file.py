@@ -64,7 +64,7 @@ class GgufFile:
             return default
         if kind is float and type(value) is int:
             return float(value)
-        if type(value) is not kind or (kind is float and not math.isfinite(value)):
+        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
             raise ValueError(
                 f"{self.path}: {key} must be of type {kind.__name__}, got {value!r:.60}"
             )

@@ -1,0 +1,95 @@
+"""Pack a checkpoint: without loss if it is ternary, otherwise by fitting."""
+
+import argparse
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bitlinear.checkpoints.packer import carry_over, output_folder, pack_checkpoint
+from bitlinear.checkpoints.saving import write_model
+from bitlinear.checkpoints.staging import weight_files
+from bitlinear.checkpoints.stored import MODEL_DTYPES
+from bitlinear.cli import fit_options
+from bitlinear.cli.output import add_json_option, write_json
+from bitlinear.swap import Report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a safetensors or GGUF file, a folder or a hub id"
+    )
+    parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
+    parser.add_argument("--force", action="store_true", help="replace the model in OUT")
+    parser.add_argument(
+        "--dtype",
+        choices=["float16", "bfloat16", "float32"],
+        help="of the tensors that stay in floats; default: as they are",
+    )
+    parser.add_argument("--device", help="where to fit; default: the GPU if there is one")
+    parser.add_argument(
+        "--transposed",
+        action="append",
+        metavar="PATTERN",
+        help="in a model of unknown architecture, the layers stored as [in, out]; repeatable",
+    )
+    add_json_option(parser)
+    fit_options.add_fit_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    with _terminating_like_ctrl_c():
+        report = _pack_calibrated(args) if fit_options.wants_calibration(args) else _pack(args)
+    size = sum(path.stat().st_size for path in weight_files(args.out.expanduser()))
+    write_json(
+        args.json, {"source": args.source, "out": str(args.out), "bytes": size} | report.to_dict()
+    )
+    print(
+        report.table(),
+        "",
+        report.summary(),
+        f"Wrote {args.out}: {size / 1e6:,.1f} MB.",
+        sep="\n",
+        flush=True,
+    )
+    for message in report.warnings:
+        print(f"warning: {message}", file=sys.stderr)
+
+
+def _pack(args: argparse.Namespace) -> Report:
+    return pack_checkpoint(
+        args.source,
+        args.out,
+        **fit_options.format_keywords(args),
+        transposed=args.transposed,
+        dtype=MODEL_DTYPES.get(args.dtype),
+        device=args.device or fit_options.default_device(),
+        force=args.force,
+        progress=True,
+    )
+
+
+def _pack_calibrated(args: argparse.Namespace) -> Report:
+    """Calibration runs the model, so this holds all of it in memory."""
+    if args.transposed:
+        raise ValueError("--transposed is for unknown architectures, which cannot be calibrated")
+    with output_folder(args.source, args.out, args.force) as (source, folder):
+        model, _, report = fit_options.convert_calibrated(args, source)
+        report.notes.extend(carry_over(source, folder))
+        write_model(model, folder, dtype=MODEL_DTYPES.get(args.dtype))
+    return report
+
+
+@contextmanager
+def _terminating_like_ctrl_c() -> Iterator[None]:
+    """So that `kill` also removes the partial output."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
