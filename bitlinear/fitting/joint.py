@@ -17,7 +17,7 @@ def pack_fitted(weight: torch.Tensor, bases: int, group_size: GroupSize) -> Pack
     shape = weight.shape
     data = weight.new_empty(codes_shape(bases, shape), dtype=torch.uint8)
     if group_size == "matrix":
-        scales = _matrix_scales(weight, bases).view(bases, 1, 1)
+        scales = matrix_scales(weight, bases).view(bases, 1, 1)
     else:
         dtype = scale_dtype(weight, group_size)
         scales = weight.new_empty(scales_shape(bases, shape, group_size), dtype=dtype)
@@ -54,7 +54,7 @@ def round_scales(scales: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return scales.clamp(max=torch.finfo(dtype).max).to(dtype)
 
 
-def _matrix_scales(weight: torch.Tensor, bases: int) -> torch.Tensor:
+def matrix_scales(weight: torch.Tensor, bases: int) -> torch.Tensor:
     """Fit a histogram of the whole matrix, with finer bins where the weights are small."""
     largest = largest_magnitude(weight)
     counts = weight.new_zeros(_MATRIX_BINS + 1, dtype=torch.int64)
