@@ -13,27 +13,46 @@
 // With kQuantizeHere each block rounds its own inputs to int8, which saves a launch.
 #include "decode_warp.cuh"
 #include "output.cuh"
+#include "partial_sums.cuh"
 
 constexpr int kSteps = ceil_div(kRankK, kStageK);
 constexpr int kSlots = lesser(kStages, kSteps);
 constexpr int kAhead = kSteps <= kStages ? kSteps : kStages - 1;
 
-using Partials = PartialSums<kWarpsK, kTokens, kFeatures>;
-// Large partial sums reuse the ring, at the price of a barrier.
-constexpr bool kReuseRing = sizeof(Partials) > 8192;
+using Partials = PartialSums<kRanks, kWarpsK, kFeatures / 16 * kTokenTiles>;
+// Another block's sums may arrive while the ring is in use, so only a lone block can share the two.
+constexpr bool kReuseRing = kRanks == 1 && sizeof(Partials) > 8192;
 constexpr int kRingBytes = kSlots * Stage::kBytes;
-constexpr int kRoundedBytes = kQuantizeHere ? kTokens * token_pitch(kRankK) : 0;
+constexpr int kInputBytes = kRingBytes + (kQuantizeHere ? kTokens * token_pitch(kRankK) : 0);
 
 struct Shared {
-  alignas(16) u8 bytes[kReuseRing ? greater(kRingBytes + kRoundedBytes, sizeof(Partials))
-                                  : kRingBytes + kRoundedBytes + sizeof(Partials)];
+  alignas(16) u8 bytes[kReuseRing ? greater(kInputBytes, sizeof(Partials)) : kInputBytes + sizeof(Partials)];
   FeatureTerms terms[kFeatures];
   float token_factors[32], maxima[32];
 
   DEVICE u8* rounded() { return bytes + kRingBytes; }
-  DEVICE Partials& partials() { return at<Partials>(bytes + (kReuseRing ? 0 : kRingBytes + kRoundedBytes)); }
+  DEVICE Partials& partials() { return at<Partials>(bytes + (kReuseRing ? 0 : kInputBytes)); }
 };
 static_assert(sizeof(Shared) <= kSharedBytes && kFeatures <= kThreads && kTokens <= 32 && kAhead > 0);
+static_assert(!kQuantizeHere || kRanks == 1);
+
+DEVICE void write_outputs(Shared& shared, const Operands& operands, const Share& share) {
+  const int lane = threadIdx.x % 32, features = operands.weight.features;
+  share_out<Partials::kOwnedCells * 32, kThreads>([&](u32 index) {
+    const u32 cell = index / 32 * kRanks + blockIdx.x % kRanks;
+    if (cell >= kFeatures / 16 * kTokenTiles) return;
+    const Floats sums = shared.partials().total(cell, 0);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      const int token = cell % kTokenTiles * 8 + lane % 4 * 2 + i % 2;
+      const int feature = cell / kTokenTiles * 16 + lane / 4 + i / 2 * 8;
+      const FeatureTerms terms = shared.terms[feature];
+      if (token < share.tokens && share.first_feature + feature < features)
+        store_output(operands.out + u64(share.first_token + token) * features + share.first_feature + feature,
+                     sums[i] * (kInt8 ? shared.token_factors[token] : 1.f) * terms.factor + terms.bias);
+    }
+  });
+}
 
 extern "C" __global__ void CLUSTER __launch_bounds__(kThreads, kResidentBlocks)
 bitlinear_decode(const Operands operands) {
@@ -50,32 +69,30 @@ bitlinear_decode(const Operands operands) {
   auto stage_at = [&](int step) {
     return Stage{shared.bytes + step % kSlots * Stage::kBytes, share.k_begin + step * kStageK};
   };
-  auto fetch = [&](int step, bool weights) {
+  auto fetch = [&](int step) {
     const Stage stage = stage_at(step);
     if (step < kSteps && stage.k < share.k_end) {
       if constexpr (!kQuantizeHere) loader.fetch_tokens(stage, step);
-      if (weights) loader.fetch_weights(stage, step);
+      loader.fetch_weights(stage, step);
     }
     commit_copies();
   };
 
-  if (!kLateStart) let_next_kernel_start();
-  if (kEarly)
-    for (int step = 0; step < kAhead; step++) if (stage_at(step).k < share.k_end) loader.fetch_weights(stage_at(step), step);
   if (kPrefetchK && share.first_token == 0)
     prefetch_weights<kFeatures, kThreads>(weight, share.first_feature, share.k_begin,
                                           lesser(share.k_begin + kPrefetchK, share.k_end));
+  shared.partials().open();
   wait_for_previous_kernel();
-  if (kLateStart) let_next_kernel_start();
+  let_next_kernel_start();
 
 #pragma unroll
-  for (int step = 0; step < kAhead; step++) fetch(step, !kEarly);
+  for (int step = 0; step < kAhead; step++) fetch(step);
   StoredTerms terms = {};
   float token_factor = 0;
   if (threadIdx.x < kFeatures) terms.load(weight, share.first_feature + threadIdx.x);
   if constexpr (kQuantizeHere) {
-    Quantizer<Int8, kTokens, kRankK, kThreads, kRanks>().run(
-        operands.x + u64(share.first_token) * kIn * sizeof(Value), share.tokens, share.k_begin,
+    Quantizer<Int8, kTokens, kRankK, kThreads>().run(
+        operands.x + u64(share.first_token) * kIn * sizeof(Value), share.tokens,
         shared.rounded(), token_pitch(kRankK), shared.token_factors, shared.maxima);
   } else if (kInt8 && threadIdx.x < share.tokens) {
     token_factor = operands.token_factors[share.first_token + threadIdx.x];
@@ -86,7 +103,7 @@ bitlinear_decode(const Operands operands) {
   for (int step = 0; step < kSteps; step++) {
     wait_for_copies<kAhead - 1>();
     __syncthreads();
-    fetch(step + kAhead, true);
+    fetch(step + kAhead);
     const Stage stage = stage_at(step);
     if constexpr (kQuantizeHere)
       product.add_stage(stage, shared.rounded() + step * kStageK, token_pitch(kRankK), weight, share);
@@ -95,10 +112,10 @@ bitlinear_decode(const Operands operands) {
   }
 
   if (kReuseRing) __syncthreads();
-  product.store(shared.partials().sums);
+  product.hand_in(shared.partials());
   if (threadIdx.x < kFeatures) shared.terms[threadIdx.x] = terms.times(kCodeUnit<Operand>);
   if (kInt8 && !kQuantizeHere && threadIdx.x < kTokens) shared.token_factors[threadIdx.x] = token_factor;
-  shared.partials().finish<kRanks, kThreads>(
-      shared.terms, shared.token_factors, operands.out + u64(share.first_token) * weight.features,
-      share.tokens, share.first_feature, weight.features);
+  __syncthreads();
+  shared.partials().await_other_ranks();
+  write_outputs(shared, operands, share);
 }

@@ -90,15 +90,14 @@ struct WarpProduct {
     }
   }
 
-  template <int kPitch> DEVICE void store(float (&sums)[kWarpsK][kTokens][kPitch]) const {
+  // Cells are numbered by tile of features, then by tile of tokens.
+  template <class Partials> DEVICE void hand_in(Partials& partials) const {
 #pragma unroll
-    for (int tile = 0; tile < kTiles; tile++)
-#pragma unroll
-      for (int i = 0; i < 4 * kTokenTiles; i++) {
-        const int token = i / 4 * 8 + 2 * member + i % 2;
-        const int feature = first_feature + 16 * tile + i / 2 % 2 * 8 + quad;
-        if (token < kTokens) sums[part][token][feature] = float(totals[tile][i / 4][i % 4]);
-      }
+    for (int i = 0; i < kTiles * kTokenTiles; i++) {
+      const Total(&sums)[4] = totals[i / kTokenTiles][i % kTokenTiles];
+      partials.put(part, first_feature / 16 * kTokenTiles + i, 0,
+                   {float(sums[0]), float(sums[1]), float(sums[2]), float(sums[3])});
+    }
   }
 
  private:

@@ -4,25 +4,34 @@
 #include "layer.cuh"
 
 // `left` counts the bytes from `global` to the end of the row, and may be negative.
-template <int kPitch> DEVICE Words load_piece(const u8* global, int left) {
-  Words piece = {};
-  if constexpr (kPitch % 16 == 0) {
-    if (left > 0) piece = at<Words>(global);
+template <int kPitch, int kWords = 4> DEVICE Vector<u32, kWords> load_piece(const u8* global, int left) {
+  Vector<u32, kWords> piece = {};
+  if constexpr (kPitch % (4 * kWords) == 0) {
+    if (left > 0) piece = at<Vector<u32, kWords>>(global);
   } else if constexpr (kPitch % 4 == 0) {
 #pragma unroll
-    for (int i = 0; i < 4; i++)
+    for (int i = 0; i < kWords; i++)
       if (left > 4 * i) piece[i] = at<u32>(global + 4 * i);
-  } else if (left >= 20) {
+  } else if (left >= 4 * kWords + 4) {
     const int skew = u64(global) & 3;
     const u32* aligned = reinterpret_cast<const u32*>(global - skew);
 #pragma unroll
-    for (int i = 0; i < 4; i++) piece[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * skew);
+    for (int i = 0; i < kWords; i++) piece[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * skew);
   } else {
+#pragma unroll 1
+    for (int byte = lesser(left, 4 * kWords) - 1; byte >= 0; byte--) {
 #pragma unroll
-    for (int i = 0; i < 16; i++)
-      if (i < left) piece[i / 4] |= u32(global[i]) << i % 4 * 8;
+      for (int i = kWords - 1; i > 0; i--) piece[i] = __funnelshift_r(piece[i - 1], piece[i], 24);
+      piece[0] = piece[0] << 8 | global[byte];
+    }
   }
   return piece;
+}
+
+// Codes of a piece that starts inside its row.
+template <int kWords> DEVICE Vector<u32, kWords> load_codes(const u8* global, int left) {
+  if constexpr (kRowBytes % (4 * kWords) == 0) return load_streaming<kWords>(global);
+  else return load_piece<kRowBytes, kWords>(global, left);
 }
 
 template <int kPitch> DEVICE void copy_piece(u8* shared, const u8* global, int left) {
@@ -45,12 +54,12 @@ struct BoxCopier {
   const u8* global;
   int shared_offset, rows_left, bytes_left;
 
-  // The part of the matrix to copy from has `rows` x `bytes`. Rows past it are not written.
+  // The part of the matrix to copy from has `rows` x `bytes`. Rows past it arrive as zeros.
   DEVICE BoxCopier(const u8* corner, int rows, int bytes) {
     const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * 16;
     global = corner + u64(row) * kPitch + column;
     shared_offset = row * kSharedPitch + column;
-    rows_left = lesser(rows, kRows) - row;
+    rows_left = rows - row;
     bytes_left = bytes - column;
     pin(global), pin(shared_offset), pin(rows_left), pin(bytes_left);
   }
@@ -58,12 +67,12 @@ struct BoxCopier {
   DEVICE void copy(u8* shared, int first_byte, u64 plane = 0) const {
 #pragma unroll
     for (int row = 0; row < kRows; row += kDown) {
-      if (row >= rows_left) break;
+      if (row + kDown > kRows && row + threadIdx.x / kAcross >= kRows) break;
 #pragma unroll
       for (int column = 0; column < kBytes; column += 16 * kAcross)
         copy_piece<kPitch>(shared + shared_offset + row * kSharedPitch + column,
                            global + plane + first_byte + (u64(row) * kPitch + column),
-                           bytes_left - first_byte - column);
+                           row < rows_left ? bytes_left - first_byte - column : 0);
     }
   }
 };

@@ -9,98 +9,163 @@
 #include "prefill_mma.cuh"
 #endif
 #include "output.cuh"
+#include "partial_sums.cuh"
 
-constexpr int kSteps = ceil_div(kIn, kStepK);
-constexpr int kRankSteps = ceil_div(kSteps, kRanks);
 constexpr int kChunkSteps = kChunkK / kStepK;
+constexpr int kChunks = ceil_div(kRankSteps, kChunkSteps);
+constexpr int kEights = kTokens / 8;
 
-using Partials = PartialSums<1, kTokens, kFeatures>;
+using Partials = PartialSums<kRanks, 1, kWarps * kEights, kTiles>;
 
 struct Shared {
-  alignas(16) u8 ring[greater(kStages * kTileBytes, kRanks > 1 ? sizeof(Partials) : 0)];
+  alignas(16) u8 ring[kStages * kTileBytes];
   WeightPatch patches[kWarps];
-  FeatureTerms terms[kFeatures];
-  alignas(8) float token_factors[kTokens];
+  alignas(16) float token_factors[kWarps][kInt8 ? kTokens : 4];
+  alignas(16) u8 partials[kRanks > 1 ? sizeof(Partials) : 16];
   Engine::Barriers barriers;
 };
-static_assert(sizeof(Shared) <= kSharedBytes);
+static_assert(sizeof(Shared) <= kSharedBytes && kLaneFeatures <= 4);
+
+// Unrolled whole: a warp has few others to hide behind, so each branch and address in here shows.
+template <int kSteps>
+DEVICE void multiply_chunk(Sums& sums, Fragments (&fragments)[2], WeightFeed& feed, Engine& engine, int chunks_after) {
+#pragma unroll
+  for (int half_step = 0; half_step < 2 * kSteps; half_step++) {
+    const int half = half_step % 2;
+    feed.decode(fragments[half]);
+    feed.read((half_step + 1) % (2 * kChunkSteps));
+    engine.multiply(sums, fragments[half], half);
+    // The last words of this chunk are in registers now, so the patch is free.
+    if (half_step == 2 * kChunkSteps - 2 && chunks_after > 0) {
+      feed.share_chunk();
+      if (chunks_after > 1) feed.fetch_chunk();
+    }
+    engine.retire(half);
+  }
+}
+
+// Turns one warp's sums for a tile into outputs.
+struct Epilogue {
+  const Operands& operands;
+  float* token_factors;
+  const int first_feature, first_token, member = threadIdx.x % 4;
+  StoredTerms stored = {};
+  FeatureTerms terms[kLaneFeatures];
+
+  // The accumulators fill the registers, so each lane of a quad holds the terms of one feature.
+  DEVICE void start_loading() {
+    stored.load(operands.weight, first_feature + member % kLaneFeatures);
+    if constexpr (kInt8) {
+      for (int token = threadIdx.x % 32 * 4; token < kTokens; token += 128)
+        copy_async<16>(token_factors + token, operands.token_factors + first_token + token,
+                       4 * greater(0, lesser(4, operands.tokens - first_token - token)));
+      commit_copies();
+    }
+  }
+
+  DEVICE void finish_loading(const float (&magnitudes)[kLaneFeatures]) {
+    if constexpr (kInt8) wait_for_copies<0>();
+    __syncwarp();
+    const FeatureTerms mine = stored.times(kCodeUnit<Operand>);
+#pragma unroll
+    for (int row = 0; row < kLaneFeatures; row++) {
+      const int holder = threadIdx.x % 32 - member + row;
+      terms[row] = {__shfl_sync(~0u, mine.factor, holder) * magnitudes[row], __shfl_sync(~0u, mine.bias, holder)};
+    }
+  }
+
+  DEVICE void store(int eight, const Floats (&sums)[kTiles]) const {
+    const int features = operands.weight.features;
+    Value* out = operands.out + u64(first_token + 2 * member) * features;
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+      const int token = 8 * eight + 2 * member + i;
+      float values[kLaneFeatures];
+#pragma unroll
+      for (int row = 0; row < kLaneFeatures; row++)
+        values[row] = sums[row / 2][row % 2 * 2 + i] * (kInt8 ? token_factors[token] : 1.f) * terms[row].factor + terms[row].bias;
+      if (first_token + token < operands.tokens)
+        store_outputs<kWholeStores>(out + u64(u32(8 * eight + i)) * u32(features) + first_feature, features - first_feature, values);
+    }
+  }
+};
+
+DEVICE void write_outputs(const Epilogue& epilogue, const Sums& sums, Partials& partials) {
+  const u32 first_cell = threadIdx.x / 32 * kEights;
+  Floats cell[kTiles];
+#pragma unroll
+  for (int eight = 0; eight < kEights; eight++) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; tile++) {
+      const Sum* four = &sums[tile][4 * eight];
+      cell[tile] = {float(four[0]), float(four[1]), float(four[2]), float(four[3])};
+      if constexpr (kRanks > 1) partials.put(0, first_cell + eight, tile, cell[tile]);
+    }
+    if constexpr (kRanks == 1) epilogue.store(eight, cell);
+  }
+  if constexpr (kRanks > 1) {
+    partials.await_other_ranks();
+    const u32 first_owned = (blockIdx.x % kRanks + kRanks - first_cell % kRanks) % kRanks;
+#pragma unroll
+    for (int skipped = 0; skipped < kEights; skipped += kRanks) {
+      const int eight = first_owned + skipped;
+      if (eight >= kEights) break;
+#pragma unroll
+      for (int tile = 0; tile < kTiles; tile++) cell[tile] = partials.total(first_cell + eight, tile);
+      epilogue.store(eight, cell);
+    }
+  }
+}
 
 extern "C" __global__ void CLUSTER __launch_bounds__(kThreads, kResidentBlocks)
 bitlinear_prefill(const Operands operands, const __grid_constant__ TensorMap map) {
   Shared& shared = at<Shared>(shared_memory());
+  Partials& partials = at<Partials>(shared.partials);
   const Weight& weight = operands.weight;
-  const u32 tile = blockIdx.x / kRanks, feature_tiles = ceil_div(weight.features, kFeatures);
-  const int first_feature = tile % feature_tiles * kFeatures, first_token = tile / feature_tiles * kTokens;
-  const int tokens = lesser(kTokens, operands.tokens - first_token);
-  const int first_step = blockIdx.x % kRanks * kRankSteps, k_begin = first_step * kStepK;
-  const int steps = lesser(kRankSteps, kSteps - first_step);
-  const int lane_feature = threadIdx.x / 4 * kLaneFeatures, member = threadIdx.x % 4;
+  const u32 tiles = ceil_div(weight.features, kFeatures) * ceil_div(operands.tokens, kTokens);
+  u32 index = blockIdx.x / kRanks;
+  Tile tile(index, weight.features);
 
-  let_next_kernel_start();
-  if (kPrefetchK && first_token == 0)
-    prefetch_weights<kFeatures, kThreads>(weight, first_feature, k_begin,
-                                          lesser(k_begin + lesser(kPrefetchK, kRankSteps * kStepK), kIn));
-  Engine engine(shared.ring, shared.barriers, map, operands, first_token, k_begin, steps);
-  WeightFeed feed(weight, shared.patches[threadIdx.x / 32], first_feature + lane_feature);
-  wait_for_previous_kernel();
-
-  feed.fetch_chunk(k_begin);
-  engine.start();
-  feed.measure_scales();
-  // The terms of the output wait in shared memory, since the accumulators fill the registers.
-#pragma unroll
-  for (int row = 0; row < kLaneFeatures; row++) {
-    StoredTerms terms = {};
-    if (member != row % 4) continue;
-    terms.load(weight, first_feature + lane_feature + row);
-    shared.terms[lane_feature + row] = terms.times(kCodeUnit<Operand> * feed.magnitudes[row]);
-  }
-  if constexpr (kInt8)
-    share_out<kTokens, kThreads>([&](u32 token) {
-      if (token < tokens) shared.token_factors[token] = operands.token_factors[first_token + token];
-    });
-  __syncthreads();
-
-  Sum sums[kTiles][kTokens / 2] = {};
-  engine.adopt(sums);
-  Fragments fragments[2];
-#pragma unroll 1
-  for (int step = 0; step < steps; step++) {
-    if (step % kChunkSteps == 0) {
+  if (kPrefetchK && tile.first_token == 0)
+    prefetch_weights<kFeatures, kThreads>(weight, tile.first_feature, tile.k_begin,
+                                          lesser(tile.k_begin + lesser(kPrefetchK, kRankK), kIn));
+  Engine engine(shared.ring, shared.barriers, map);
+  partials.open();
+  if (engine.is_feeder()) {
+    engine.feed(tiles, weight.features);
+  } else {
+    engine.become_worker();
+    WeightFeed feed(weight, shared.patches[threadIdx.x / 32]);
+    feed.aim(tile);
+    wait_for_previous_kernel();
+    let_next_kernel_start();
+    feed.fetch_chunk();
+    for (bool more = true; more;) {
+      Sums sums = {};
+      Fragments fragments[2];
+      Epilogue epilogue{operands, shared.token_factors[threadIdx.x / 32], feed.first_feature, tile.first_token};
+      __syncwarp();
+      epilogue.start_loading();
+      engine.begin(sums, operands, tile);
+      feed.measure_scales();
       feed.share_chunk();
-      if (step + kChunkSteps < steps) feed.fetch_chunk(k_begin + (step + kChunkSteps) * kStepK);
-    }
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-      feed.decode(fragments[half], u32(step) % kChunkSteps * 2 + half);
-      if (half == 0) engine.await(step);
-      engine.multiply(sums, fragments[half], step, half);
-    }
-  }
-  engine.finish(sums);
+      if (kChunks > 1) feed.fetch_chunk();
+      feed.read(0);
+#pragma unroll 1
+      for (int chunk = 0; chunk < kRankSteps / kChunkSteps; chunk++)
+        multiply_chunk<kChunkSteps>(sums, fragments, feed, engine, kChunks - 1 - chunk);
+      multiply_chunk<kRankSteps % kChunkSteps>(sums, fragments, feed, engine, 0);
 
-  Value* out = operands.out + u64(first_token) * weight.features;
-  Partials& partials = at<Partials>(shared.ring);
-  FeatureTerms terms[kLaneFeatures];
-#pragma unroll
-  for (int row = 0; row < kLaneFeatures; row++) terms[row] = shared.terms[lane_feature + row];
-  if constexpr (kRanks > 1) __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kTokens / 4; i++) {
-    const int token = i / 2 * 8 + 2 * member + i % 2;
-    Vector<float, kLaneFeatures> values;
-#pragma unroll
-    for (int row = 0; row < kLaneFeatures; row++) values[row] = float(sums[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2]);
-    if constexpr (kRanks > 1) {
-      at<Vector<float, kLaneFeatures>>(&partials.sums[0][token][lane_feature]) = values;
-    } else if (token < tokens) {
-      const float token_factor = kInt8 ? shared.token_factors[token] : 1.f;
-#pragma unroll
-      for (int row = 0; row < kLaneFeatures; row++)
-        values[row] = values[row] * token_factor * terms[row].factor + terms[row].bias;
-      store_outputs(out + u64(token) * weight.features, first_feature + lane_feature, weight.features, values.items);
+      index += gridDim.x;
+      more = kPersistent && index < tiles;
+      if (more) {
+        tile = Tile(index, weight.features);
+        feed.aim(tile);
+        feed.fetch_chunk();
+      }
+      epilogue.finish_loading(feed.magnitudes);
+      engine.end(sums);
+      write_outputs(epilogue, sums, partials);
     }
   }
-  if constexpr (kRanks > 1)
-    partials.finish<kRanks, kThreads>(shared.terms, shared.token_factors, out, tokens, first_feature, weight.features);
 }

@@ -4,6 +4,8 @@
 #include "prefill_weights.cuh"
 
 static_assert(kStages >= 2);
+constexpr int kThreads = 32 * kWarps;
+constexpr bool kPersistent = false;
 
 struct Engine {
   struct Barriers {};
@@ -12,25 +14,29 @@ struct Engine {
 
   u8* ring;
   const u8* x;
-  const int tokens, k_begin, steps;
+  int tokens, first_byte;
+  u32 step = 0;
 
-  DEVICE Engine(u8* ring, Barriers&, const TensorMap&, const Operands& operands, int first_token,
-                int k_begin, int steps)
-      : ring(ring), x(operands.x + u64(first_token) * kPitch), tokens(operands.tokens - first_token),
-        k_begin(k_begin), steps(steps) {}
+  DEVICE Engine(u8* ring, Barriers&, const TensorMap&) : ring(ring) {}
 
-  DEVICE void start() {
+  DEVICE bool is_feeder() const { return false; }
+  DEVICE void feed(u32, int) {}
+  DEVICE void become_worker() {}
+
+  DEVICE void begin(Sums&, const Operands& operands, const Tile& tile) {
+    x = operands.x + u64(tile.first_token) * kPitch;
+    tokens = operands.tokens - tile.first_token;
+    first_byte = tile.k_begin * sizeof(Operand);
 #pragma unroll
-    for (int step = 0; step < kStages - 1; step++) fetch(step);
+    for (int ahead = 0; ahead < kStages - 1; ahead++) fetch(ahead);
   }
 
-  DEVICE void await(u32 step) {
-    wait_for_copies<kStages - 2>();
-    __syncthreads();
-    fetch(step + kStages - 1);
-  }
-
-  DEVICE void multiply(Sum (&sums)[kTiles][kTokens / 2], const Fragments& fragments, u32 step, int half) {
+  DEVICE void multiply(Sums& sums, const Fragments& fragments, int half) {
+    if (half == 0) {
+      wait_for_copies<kStages - 2>();
+      __syncthreads();
+      fetch(step + kStages - 1);
+    }
     const int lane = threadIdx.x % 32;
     const u8* first = piece(step, lane % 8, 4 * half + lane / 8);
 #pragma unroll
@@ -44,22 +50,25 @@ struct Engine {
     }
   }
 
-  DEVICE void adopt(Sum (&)[kTiles][kTokens / 2]) {}
-  DEVICE void finish(Sum (&)[kTiles][kTokens / 2]) {}
+  DEVICE void retire(int half) { step += half; }
+  DEVICE void end(Sums&) {}
 
  private:
   // The swizzle puts the same piece of eight neighbouring tokens in different banks.
-  DEVICE u8* piece(u32 step, int token, int index) const {
-    return ring + step % kStages * kTileBytes + token * kStepBytes + (index ^ token % 8) * 16;
+  DEVICE u8* piece(u32 of_step, int token, int index) const {
+    return ring + of_step % kStages * kTileBytes + token * kStepBytes + (index ^ token % 8) * 16;
   }
 
-  DEVICE void fetch(u32 step) {
-    if (step < steps)
-      share_out<kTokens * 8, kThreads>([&](u32 index) {
-        const int token = index / 8, offset = k_begin * sizeof(Operand) + step * kStepBytes + index % 8 * 16;
-        copy_piece<kPitch>(piece(step, token, index % 8), x + u64(lesser(token, tokens - 1)) * kPitch + offset,
-                           kPitch - offset);
-      });
+  DEVICE void fetch(u32 of_step) {
+    if (of_step < kRankSteps) {
+      const int token = threadIdx.x / 8, offset = first_byte + of_step * kStepBytes + threadIdx.x % 8 * 16;
+      u8* to = piece(of_step, token, threadIdx.x % 8);
+      const u8* from = x + u64(token) * kPitch + offset;
+#pragma unroll
+      for (int down = 0; down < kTokens; down += kThreads / 8)
+        if (down + kThreads / 8 <= kTokens || token + down < kTokens)
+          copy_piece<kPitch>(to + down * kStepBytes, from + u64(down) * kPitch, token + down < tokens ? kPitch - offset : 0);
+    }
     commit_copies();
   }
 };

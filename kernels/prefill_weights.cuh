@@ -15,7 +15,6 @@ using Operand = Choose<kInt8 && kScaleLast, Int8, Value>::Type;
 using Sum = Choose<kSame<Operand, Int8>, int, float>::Type;
 static_assert(sizeof(Operand) <= 2 && !(kSame<Operand, Int8> && kIn >= 1 << 18));
 
-constexpr int kThreads = 32 * kWarps;
 constexpr int kFeatures = 16 * kTiles * kWarps;
 constexpr int kLaneFeatures = 2 * kTiles;
 constexpr int kStepBytes = 128;  // of each token: four tensor-core instructions deep
@@ -23,8 +22,23 @@ constexpr int kStepK = kStepBytes / sizeof(Operand);
 constexpr int kChunkK = 256;
 constexpr int kTileBytes = kTokens * kStepBytes;
 
+// Every rank takes the same number of steps. Past the last input the activations are zeros.
+constexpr int kRankSteps = ceil_div(ceil_div(kIn, kStepK), kRanks);
+constexpr int kRankK = kRankSteps * kStepK;
+
+using Sums = Sum[kTiles][kTokens / 2];
 // The operands of half a step.
 using Fragments = Words[2][kTiles];
+
+// The outputs that one cluster computes together, and this block's first input.
+struct Tile {
+  int first_feature, first_token, k_begin;
+
+  DEVICE Tile(u32 index, int features)
+      : first_feature(index % ceil_div(features, kFeatures) * kFeatures),
+        first_token(index / ceil_div(features, kFeatures) * kTokens),
+        k_begin(blockIdx.x % kRanks * kRankK) {}
+};
 
 struct WeightPatch {
   static constexpr int kHalves = 64 / (kStepK / 2);  // half steps in one lane's 64 inputs
@@ -38,15 +52,25 @@ struct WeightFeed {
 
   const Weight& weight;
   WeightPatch& patch;
-  const int first_feature;  // this lane's
   const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
 
-  Words next_codes[kBases][kLaneFeatures];
-  Scale next_scales[kBases][kLaneFeatures];
+  int first_feature, next_k;  // this lane's
+  const u8* next_codes;
+  // Where nothing is loaded the old values stay. They meet zeros, or their results are dropped.
+  Words fetched_codes[kBases][kLaneFeatures] = {};
+  Scale fetched_scales[kBases][kLaneFeatures] = {};
   float magnitudes[kLaneFeatures];  // powers of two
+  // Read from the patch half a step before they are decoded, which hides the latency.
+  Words words[kBases][kLaneFeatures];
+  Vector<u32, kLaneFeatures> scales[kBases];
 
-  DEVICE WeightFeed(const Weight& weight, WeightPatch& patch, int first_feature)
-      : weight(weight), patch(patch), first_feature(first_feature) {}
+  DEVICE WeightFeed(const Weight& weight, WeightPatch& patch) : weight(weight), patch(patch) {}
+
+  DEVICE void aim(const Tile& tile) {
+    first_feature = tile.first_feature + threadIdx.x / 4 * kLaneFeatures;
+    next_k = tile.k_begin + 64 * member;
+    next_codes = weight.codes + u64(first_feature) * kRowBytes + next_k / 4;
+  }
 
   DEVICE void measure_scales() {
 #pragma unroll
@@ -66,63 +90,75 @@ struct WeightFeed {
     }
   }
 
-  DEVICE void fetch_chunk(int chunk_k) {
-    const int k = chunk_k + 64 * member;
+  DEVICE void fetch_chunk() {
+    const int rows = next_k < kIn ? weight.features - first_feature : 0;
 #pragma unroll
-    for (int base = 0; base < kBases; base++)
+    for (int base = 0; base < kBases; base++) {
+      const u64 plane = u64(base) * weight.features;
+      const u8* codes = next_codes + plane * kRowBytes;
+      const Scale* scales = weight.scales + (kMatrixScale ? base : (plane + first_feature) * kGroups + u32(next_k) / kGroup);
 #pragma unroll
       for (int row = 0; row < kLaneFeatures; row++) {
-        const int feature = first_feature + row;
-        next_codes[base][row] = load_piece<kRowBytes>(weight.row_codes(base, feature) + k / 4, kRowBytes - k / 4);
-        if constexpr (!kScaleLast)
-          next_scales[base][row] = weight.row_scales(base, feature)[lesser(k / kGroup, kGroups - 1)];
+        if (row >= rows) continue;
+        fetched_codes[base][row] = load_codes<4>(codes + row * kRowBytes, kRowBytes - next_k / 4);
+        if constexpr (!kScaleLast) fetched_scales[base][row] = scales[kMatrixScale ? 0 : row * kGroups];
       }
+    }
+    next_k += kChunkK;
+    next_codes += kChunkK / 4;
   }
 
   DEVICE void share_chunk() {
     __syncwarp();
 #pragma unroll
     for (int base = 0; base < kBases; base++) {
-      Vector<u32, kLaneFeatures> scales;
+      Vector<u32, kLaneFeatures> pairs;
 #pragma unroll
       for (int row = 0; row < kLaneFeatures; row++) {
-        const Words& stored = next_codes[base][row];
+        const Words& stored = fetched_codes[base][row];
 #pragma unroll
         for (int half = 0; half < WeightPatch::kHalves; half++) {
-          Words words;
+          Words piece;
 #pragma unroll
           for (int i = 0; i < 4; i++)
-            words[i] = kSame<Operand, Int8> ? recode(stored[i]) : spread(recode(stored[2 * half + i / 2]), i % 2);
-          patch.codes[base][row][member][8 * half + quad] = words;
+            piece[i] = kSame<Operand, Int8> ? recode(stored[i]) : spread(recode(stored[2 * half + i / 2]), i % 2);
+          patch.codes[base][row][member][8 * half + quad] = piece;
         }
         if constexpr (!kScaleLast) {
-          const float scale = to_float(next_scales[base][row]) * (kNormalize ? 1.f / magnitudes[row] : 1.f);
-          scales[row] = round_pair<Value>(scale, scale);
+          float scale = to_float(fetched_scales[base][row]);
+          // An old scale belongs to another feature, and could overflow at this one's magnitude.
+          if constexpr (kNormalize) scale = next_k - kChunkK < kIn ? scale * (1.f / magnitudes[row]) : 0.f;
+          pairs[row] = round_pair<Value>(scale, scale);
         }
       }
-      if constexpr (!kScaleLast) patch.scales[base][8 * member + quad] = scales;
+      if constexpr (!kScaleLast) patch.scales[base][8 * member + quad] = pairs;
     }
     __syncwarp();
   }
 
   // `half_step` counts from the start of the chunk.
-  DEVICE void decode(Fragments& fragments, int half_step) const {
+  DEVICE void read(int half_step) {
     const int loader = half_step / WeightPatch::kHalves, half = half_step % WeightPatch::kHalves;
 #pragma unroll
     for (int base = 0; base < kBases; base++) {
-      Vector<u32, kLaneFeatures> scales = {};
-      if constexpr (!kScaleLast) scales = patch.scales[base][8 * loader + quad];
 #pragma unroll
-      for (int row = 0; row < kLaneFeatures; row++) {
-        const Words words = patch.codes[base][row][loader][8 * half + quad];
+      for (int row = 0; row < kLaneFeatures; row++) words[base][row] = patch.codes[base][row][loader][8 * half + quad];
+      if (!kScaleLast && half == 0) scales[base] = patch.scales[base][8 * loader + quad];
+    }
+  }
+
+  DEVICE void decode(Fragments& fragments) const {
+#pragma unroll
+    for (int base = 0; base < kBases; base++)
+#pragma unroll
+      for (int row = 0; row < kLaneFeatures; row++)
 #pragma unroll
         for (int i = 0; i < 4; i++) {
           u32& operand = fragments[i / 2][row / 2][i % 2 * 2 + row % 2];
-          const u32 trits = kSame<Operand, Int8> ? pick_bytes(words[i], member) : pick_pair(words[i], member);
+          const u32 word = words[base][row][i];
+          const u32 trits = kSame<Operand, Int8> ? pick_bytes(word, member) : pick_pair(word, member);
           if constexpr (kScaleLast) operand = trits;
-          else operand = fma_pair<Value>(trits, scales[row], base ? operand : 0);
+          else operand = fma_pair<Value>(trits, scales[base][row], base ? operand : 0);
         }
-      }
-    }
   }
 };

@@ -1,12 +1,18 @@
-// Hopper's engine for the prefill kernel: TMA fills a ring of activation tiles, and wgmma reads
-// them from there while the warps decode the next weights.
-//
-// Thread 0 feeds the ring between its own instructions. A producer warp would be a third warp on
-// one scheduler, and so take a third of the registers that the accumulators need.
+// Hopper's engine for the prefill kernel. One extra warpgroup has TMA fill a ring of activation
+// tiles, and wgmma reads them from there while the other warps decode their next weights.
 #pragma once
 #include "prefill_weights.cuh"
 
-static_assert(kWarps % 4 == 0 && kStages >= 3);
+static_assert(kWarps % 4 == 0 && kStages >= 2);
+constexpr int kThreads = 32 * (kWarps + 4);
+// A block goes on to further tiles, so that their first loads overlap with its stores.
+constexpr bool kPersistent = kRanks == 1;
+
+// Registers a thread: all start equal, then the feeding warpgroup gives its own to the others.
+constexpr int kLaunchRegisters = 65536 / (kThreads * kResidentBlocks) / 8 * 8, kFeederRegisters = 24;
+constexpr int kWorkerRegisters =
+    lesser((kLaunchRegisters * (kWarps + 4) - kFeederRegisters * 4) / kWarps / 8 * 8, 240);
+constexpr bool kMoveRegisters = kWorkerRegisters > kLaunchRegisters;
 
 struct Engine {
   struct Barriers { u64 filled[kStages], drained[kStages]; };
@@ -14,65 +20,87 @@ struct Engine {
   u8* ring;
   Barriers& barriers;
   const TensorMap& map;
-  const int first_token, k_begin, steps;
+  int slot = 0, parity = 0, previous_slot = -1;
 
-  DEVICE Engine(u8* ring, Barriers& barriers, const TensorMap& map, const Operands&, int first_token,
-                int k_begin, int steps)
-      : ring(ring), barriers(barriers), map(map), first_token(first_token), k_begin(k_begin), steps(steps) {
+  DEVICE Engine(u8* ring, Barriers& barriers, const TensorMap& map) : ring(ring), barriers(barriers), map(map) {
     if (threadIdx.x == 0) {
       prefetch_tensor_map(map);
-      for (int slot = 0; slot < kStages; slot++) {
-        init_barrier(&barriers.filled[slot], 1);
-        init_barrier(&barriers.drained[slot], kWarps);
+      for (int i = 0; i < kStages; i++) {
+        init_barrier(&barriers.filled[i], 1);
+        init_barrier(&barriers.drained[i], kWarps);
       }
       publish_barriers();
     }
     __syncthreads();
   }
 
-  DEVICE void start() {
-    if (threadIdx.x == 0)
-      for (int step = 0; step < lesser(kStages, steps); step++) fetch(step);
-    __syncwarp();
+  // The shuffle tells the compiler that the answer is the same across a warp.
+  DEVICE bool is_feeder() const { return __shfl_sync(~0u, threadIdx.x / 32, 0) >= kWarps; }
+
+  DEVICE void feed(u32 tiles, int features) {
+    if constexpr (kMoveRegisters) give_up_registers<kFeederRegisters>();
+    wait_for_previous_kernel();
+    if (threadIdx.x != 32 * kWarps) return;
+    for (u32 index = blockIdx.x / kRanks; index < tiles; index += gridDim.x / kRanks) {
+      const Tile tile(index, features);
+#pragma unroll 1
+      for (int step = 0; step < kRankSteps; step++, advance()) {
+        wait_for_phase(&barriers.drained[slot], parity ^ 1);
+        arrive_expecting(&barriers.filled[slot], kTileBytes);
+        copy_box(ring + slot * kTileBytes, map, tile.k_begin * sizeof(Operand) + step * kStepBytes,
+                 tile.first_token, &barriers.filled[slot]);
+      }
+    }
   }
 
-  // Without this the zeroing may sink in among the wgmmas, and ptxas then runs them one at a time.
-  DEVICE void adopt(Sum (&sums)[kTiles][kTokens / 2]) {
-#pragma unroll
-    for (int i = 0; i < kTiles * kTokens / 2; i++) pin(sums[i % kTiles][i / kTiles]);
+  DEVICE void become_worker() {
+    if constexpr (kMoveRegisters) claim_registers<kWorkerRegisters>();
   }
 
-  DEVICE void await(u32 step) { wait_for_phase(&barriers.filled[step % kStages], step / kStages % 2); }
+  // Without the pins the zeroing sinks in among the wgmmas, and ptxas then runs them one at a time.
+  DEVICE void begin(Sums& sums, const Operands&, const Tile&) { pin_all(sums); }
 
-  // Returns once the previous half step is done, so that its fragments may be overwritten.
-  DEVICE void multiply(Sum (&sums)[kTiles][kTokens / 2], const Fragments& fragments, u32 step, int half) {
-    const u8* tile = ring + step % kStages * kTileBytes + half * kStepBytes / 2;
+  DEVICE void multiply(Sums& sums, const Fragments& fragments, int half) {
+    if (half == 0) wait_for_phase(&barriers.filled[slot], parity);
+    const u32 tile = wgmma_address(ring) + slot * (kTileBytes / 16) + half * (kStepBytes / 32);
     wgmma_fence();
 #pragma unroll
     for (int slice = 0; slice < 2; slice++)
 #pragma unroll
-      for (int i = 0; i < kTiles; i++) wgmma<Operand>(sums[i], fragments[slice][i], tile + 32 * slice);
+      for (int i = 0; i < kTiles; i++) wgmma<Operand>(sums[i], fragments[slice][i], tile + 2 * slice);
     wgmma_commit();
-    // Refilling two steps behind leaves the other warps time to drain the slot.
-    if (half == 1 && threadIdx.x == 0 && step >= kLag && step - kLag + kStages < steps) {
-      wait_for_phase(&barriers.drained[(step - kLag) % kStages], (step - kLag) / kStages % 2);
-      fetch(step - kLag + kStages);
-    }
-    __syncwarp();
-    wgmma_wait<1>();
-    if (half == 0 && step > 0 && threadIdx.x % 32 == 0) arrive(&barriers.drained[(step - 1) % kStages]);
   }
 
-  DEVICE void finish(Sum (&sums)[kTiles][kTokens / 2]) {
+  // Returns once the half step before this one is done, so that its fragments may be overwritten.
+  DEVICE void retire(int half) {
+    wgmma_wait<1>();
+    if (half == 0) {
+      release_previous();
+    } else {
+      previous_slot = slot;
+      advance();
+    }
+  }
+
+  DEVICE void end(Sums& sums) {
     wgmma_wait<0>();
-    adopt(sums);
+    pin_all(sums);
+    release_previous();
+    previous_slot = -1;
   }
 
  private:
-  static constexpr int kLag = kWarps == 4 ? 1 : 2;
+  DEVICE void advance() {
+    parity ^= slot == kStages - 1;
+    slot = slot == kStages - 1 ? 0 : slot + 1;
+  }
 
-  DEVICE void fetch(u32 step) {
-    copy_box(ring + step % kStages * kTileBytes, map, k_begin * sizeof(Operand) + step * kStepBytes,
-             first_token, kTileBytes, &barriers.filled[step % kStages]);
+  DEVICE void release_previous() {
+    if (previous_slot >= 0 && threadIdx.x % 32 == 0) arrive(&barriers.drained[previous_slot]);
+  }
+
+  DEVICE static void pin_all(Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < kTiles * kTokens / 2; i++) pin(sums[i % kTiles][i / kTiles]);
   }
 };

@@ -14,7 +14,10 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 // Stops the compiler from moving the work on a value past this point, in either direction.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
-DEVICE void pin(const u8*& value) { asm volatile("" : "+l"(value)::"memory"); }
+template <class T> DEVICE void pin(const T*& global) {
+  asm volatile("" : "+l"(global)::"memory");
+  __builtin_assume(__isGlobal(global));
+}
 
 // ---- Conversions and arithmetic ----
 
@@ -68,7 +71,19 @@ DEVICE void prefetch_to_l2(const void* global, int bytes) {
 #endif
 }
 
-// ---- Copies into shared memory ----
+// ---- Loads ----
+
+// For data that is read once. The neighbouring warp wants the rest of the 128-byte line.
+template <int kWords> DEVICE Vector<u32, kWords> load_streaming(const void* global) {
+  Vector<u32, kWords> words;
+  if constexpr (kWords == 4)
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(global));
+  else
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1]) : "l"(global));
+  return words;
+}
 
 // Copies `valid` bytes and fills the rest of the kBytes with zeros.
 template <int kBytes> DEVICE void copy_async(void* shared, const void* global, int valid) {
@@ -116,38 +131,25 @@ template <class T, class Sum> DEVICE void mma(Sum* sums, const Words& a, u32 b0,
   else MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
 }
 
-// ---- Clusters of kRanks blocks (Hopper and later; one rank works anywhere) ----
-
-template <int kRanks> DEVICE void sync_cluster() {
-  if constexpr (kRanks == 1) __syncthreads();
-  else asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-}
-
-// Keeps a block's shared memory alive until its neighbours have read it. Orders nothing else.
-template <int kRanks> DEVICE void leave_cluster() {
-  if constexpr (kRanks > 1)
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
-
-// The same place in the shared memory of another block of the cluster.
-template <int kRanks, class T> DEVICE const T* in_rank(const T* shared, int rank) {
-  if constexpr (kRanks > 1) asm("mapa.u64 %0, %0, %1;" : "+l"(shared) : "r"(rank));
-  return shared;
-}
-
-// ---- Hopper's copy engine and warpgroup tensor cores ----
-
-#ifdef WGMMA_INSTRUCTION
+// ---- Barriers in shared memory that also count bytes, and clusters (Hopper and later) ----
 
 DEVICE void init_barrier(u64* barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
                ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }
 
-DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Makes new barriers visible to the copy engine and to the other blocks of the cluster.
+DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 DEVICE void arrive(u64* barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
+DEVICE void arrive_expecting(u64* barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+               ::"r"(shared_address(barrier)), "r"(bytes) : "memory");
 }
 
 DEVICE void wait_for_phase(u64* barrier, int parity) {
@@ -157,18 +159,44 @@ DEVICE void wait_for_phase(u64* barrier, int parity) {
       "@!done bra retry; }" ::"r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
+DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// Stores at the same place in another block of the cluster, and counts the bytes on its barrier.
+DEVICE void send_to_rank(int rank, Floats* shared, const Floats& values, u64* barrier) {
+  asm volatile(
+      "{ .reg .u32 to, barrier;\n"
+      "mapa.shared::cluster.u32 to, %1, %0;\n"
+      "mapa.shared::cluster.u32 barrier, %2, %0;\n"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [barrier]; }"
+      ::"r"(rank), "r"(shared_address(shared)), "r"(shared_address(barrier)),
+        "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]) : "memory");
+}
+
+// ---- Hopper's copy engine and warpgroup tensor cores ----
+
+#ifdef WGMMA_INSTRUCTION
+
+template <int kCount> DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+template <int kCount> DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
 DEVICE void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// Copies one box of the tensor, with zeros past its edges, and completes a phase of the barrier.
-DEVICE void copy_box(void* shared, const TensorMap& map, int column, int row, int bytes, u64* barrier) {
+// Copies one box of the tensor, with zeros past its edges, and counts the bytes on the barrier.
+DEVICE void copy_box(void* shared, const TensorMap& map, int column, int row, u64* barrier) {
   asm volatile(
-      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%4], %5;\n"
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3}], [%4];"
-      ::"r"(shared_address(shared)), "l"(&map), "r"(column), "r"(row),
-        "r"(shared_address(barrier)), "r"(bytes) : "memory");
+      ::"r"(shared_address(shared)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(barrier))
+      : "memory");
 }
 
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -178,15 +206,17 @@ template <int kPending> DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// sums[64 x tokens] += a[64 x k] * b[k x tokens]. `b` points into row 0 of a tile of swizzled
-// 128-byte rows. The operand list depends on the token count, so Python writes the two macros.
+// wgmma names shared memory in units of 16 bytes.
+DEVICE u32 wgmma_address(const void* shared) { return (shared_address(shared) & 0x3FFFF) / 16; }
+
+// sums[64 x tokens] += a[64 x k] * b[k x tokens]. `b` lies in row 0 of a tile of swizzled 128-byte
+// rows. The operand list depends on the token count, so Python writes the two macros.
 template <class T, class Sum, int kCount>
-DEVICE void wgmma(Sum (&sums)[kCount], const Words& a, const u8* b) {
-  constexpr u64 kSwizzle128 = 1ull << 62, kEightRowsApart = (1024ull >> 4) << 32, kUnused = 1 << 16;
-  const u64 descriptor = kSwizzle128 | kEightRowsApart | kUnused | (shared_address(b) & 0x3FFFF) >> 4;
+DEVICE void wgmma(Sum (&sums)[kCount], const Words& a, u32 b) {
+  constexpr u64 kSwizzle128 = 1ull << 62, kEightRowsApart = (1024ull / 16) << 32;
   asm volatile(WGMMA_INSTRUCTION
                : WGMMA_SUMS(sums)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor));
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(kSwizzle128 | kEightRowsApart | b));
 }
 
 #endif

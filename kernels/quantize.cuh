@@ -24,31 +24,46 @@ struct ValuePiece {
   }
 };
 
-// Writes a piece as int8 in the order of pick_bytes, or as 16-bit floats in their own order.
-template <class Rounded, class Piece> DEVICE void store_rounded(u8* to, const Piece& piece, float a) {
+struct Rounding {
+  static constexpr float kFloor = 1e-5f;
   // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
-  constexpr float kRounder = 12582912.f;
-  auto rounded = [&](int index) { return __fadd_rn(__fmul_rn(piece[index], a), kRounder); };
+  static constexpr float kRounder = 12582912.f;
+  float a, inverse;
+
+  // The subtraction makes the inverse NaN for an infinite input too, as it is in PyTorch.
+  DEVICE explicit Rounding(float largest)
+      : a(__fmul_rn(__frcp_rn(largest), 127.f)), inverse(largest * (1.f / 127) + (largest - largest)) {}
+
+  DEVICE float as_float(float x) const { return shifted(x) - kRounder; }
+  DEVICE u32 as_bytes(float x0, float x1, float x2, float x3) const {
+    return __byte_perm(two_bytes(x0, x1), two_bytes(x2, x3), 0x5410);
+  }
+
+ private:
+  DEVICE float shifted(float x) const { return __fadd_rn(__fmul_rn(x, a), kRounder); }
+  DEVICE u32 two_bytes(float low, float high) const {
+    return __byte_perm(__float_as_uint(shifted(low)), __float_as_uint(shifted(high)), 0x40);
+  }
+};
+
+// Writes a piece as int8 in the order of pick_bytes, or as 16-bit floats in their own order.
+template <class Rounded> DEVICE void store_rounded(u8* to, const ValuePiece& x, const Rounding& rounding) {
   if constexpr (kSame<Rounded, Int8>) {
-    auto two_bytes = [&](int index) {
-      return __byte_perm(__float_as_uint(rounded(index)), __float_as_uint(rounded(index + 4)), 0x40);
-    };
     Words words;
 #pragma unroll
-    for (int i = 0; i < 4; i++) words[i] = __byte_perm(two_bytes(i), two_bytes(i + 8), 0x5410);
+    for (int i = 0; i < 4; i++) words[i] = rounding.as_bytes(x[i], x[i + 4], x[i + 8], x[i + 12]);
     at<Words>(to) = words;
   } else {
     Vector<u32, 8> pairs;
 #pragma unroll
     for (int i = 0; i < 8; i++)
-      pairs[i] = round_pair<Rounded>(rounded(2 * i) - kRounder, rounded(2 * i + 1) - kRounder);
+      pairs[i] = round_pair<Rounded>(rounding.as_float(x[2 * i]), rounding.as_float(x[2 * i + 1]));
     at<Vector<u32, 8>>(to) = pairs;
   }
 }
 
-// Rounds inputs [k_begin, k_begin + kLength) of kTokens tokens, with a team of threads for each
-// token. The blocks of a cluster hold the other inputs, and share their maxima.
-template <class Rounded, int kTokens, int kLength, int kThreads, int kRanks>
+// Rounds kTokens tokens, padded with zeros to kLength, with a team of threads for each.
+template <class Rounded, int kTokens, int kLength, int kThreads>
 struct Quantizer {
   static constexpr int kTeam = kThreads / kTokens;
   static constexpr int kTeamWarps = ceil_div(kTeam, 32);
@@ -60,32 +75,31 @@ struct Quantizer {
   ValuePiece kept[kKeep ? kTurns : 1];
 
   // `maxima` is shared memory for kTokens * kTeamWarps floats.
-  DEVICE void run(const u8* x, int tokens, int k_begin, u8* to, int pitch, float* factors, float* maxima) {
+  DEVICE void run(const u8* x, int tokens, u8* to, int pitch, float* factors, float* maxima) {
     const int token = threadIdx.x / kTeam, teammate = threadIdx.x % kTeam;
     const u8* from = x + u64(token) * kIn * sizeof(Value);
-    const int k_end = token < tokens ? lesser(k_begin + kLength, kIn) : 0;
+    const int k_end = token < tokens ? kIn : 0;
     auto offset_of = [&](int turn) { return (turn * kTeam + teammate) * kPieceValues; };
 
-    float largest = 1e-5f;
+    float largest = Rounding::kFloor;
 #pragma unroll(kKeep ? kTurns : 4)
     for (int turn = 0; turn < kTurns; turn++) {
       ValuePiece& piece = kept[kKeep ? turn : 0];
-      piece.load(from, k_begin + offset_of(turn), k_end);
+      piece.load(from, offset_of(turn), k_end);
 #pragma unroll
       for (int i = 0; i < kPieceValues; i += 2)
         largest = max_or_nan(largest, max_or_nan(fabsf(piece[i]), fabsf(piece[i + 1])));
     }
     largest = team_maximum(largest, maxima + token * kTeamWarps, teammate);
 
-    const float a = __fmul_rn(__frcp_rn(largest), 127.f);
-    // Subtracting makes the factor NaN for an infinite input too, as it is in PyTorch.
-    if (teammate == 0) factors[token] = largest * (1.f / 127) + (largest - largest);
+    const Rounding rounding(largest);
+    if (teammate == 0) factors[token] = rounding.inverse;
 #pragma unroll(kKeep ? kTurns : 4)
     for (int turn = 0; turn < kTurns; turn++) {
       ValuePiece& piece = kept[kKeep ? turn : 0];
-      if (!kKeep) piece.load(from, k_begin + offset_of(turn), k_end);
+      if (!kKeep) piece.load(from, offset_of(turn), k_end);
       if (offset_of(turn) < kLength)
-        store_rounded<Rounded>(to + token * pitch + offset_of(turn) * sizeof(Rounded), piece, a);
+        store_rounded<Rounded>(to + token * pitch + offset_of(turn) * sizeof(Rounded), piece, rounding);
     }
   }
 
@@ -93,12 +107,11 @@ struct Quantizer {
 #pragma unroll
     for (int distance = 1; distance < lesser(kTeam, 32); distance *= 2)
       largest = max_or_nan(largest, __shfl_xor_sync(~0u, largest, distance));
-    if constexpr (kTeamWarps * kRanks > 1) {
+    if constexpr (kTeamWarps > 1) {
       if (teammate % 32 == 0) maxima[teammate / 32] = largest;
-      sync_cluster<kRanks>();
+      __syncthreads();
 #pragma unroll
-      for (int i = 0; i < kTeamWarps * kRanks; i++)
-        largest = max_or_nan(largest, in_rank<kRanks>(maxima, i / kTeamWarps)[i % kTeamWarps]);
+      for (int i = 0; i < kTeamWarps; i++) largest = max_or_nan(largest, maxima[i]);
     }
     return largest;
   }

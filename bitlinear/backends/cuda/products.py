@@ -82,6 +82,9 @@ def _tiled(variant: Tiled, problem: Problem, device: Device) -> Product:
     tokens, blocks_per_tile_row = variant.tokens, variant.blocks(features, 1)
     is_prefill = isinstance(variant, Prefill)
     uses_copy_engine = isinstance(variant, Prefill) and variant.wgmma
+    most_blocks = None
+    if isinstance(variant, Prefill):
+        most_blocks = variant.most_blocks(device.hardware.multiprocessors)
 
     rounded = variant.rounded_input(problem)
     if rounded is not None:
@@ -118,7 +121,7 @@ def _tiled(variant: Tiled, problem: Problem, device: Device) -> Product:
         if not is_prefill:
             return launch(blocks, *operands)
         tensor_map = device.tensor_map(x_at, rows, row_bytes, tokens) if uses_copy_engine else b""
-        return launch(blocks, *operands, tensor_map)
+        return launch(min(blocks, most_blocks or blocks), *operands, tensor_map)
 
     return product
 

@@ -37,8 +37,6 @@ class Gpu:
             with compiler.cubin_file(kernel.source, arch) as path, cupy.cuda.Device(self.index):
                 function = cupy.RawModule(path=str(path)).get_function(kernel.name)
                 function.max_dynamic_shared_size_bytes = kernel.shared_bytes
-                # One split of the L1 cache for all, since changing it drains the multiprocessor.
-                function.preferred_shared_memory_carveout = 100
                 # The RawKernel keeps the module, and so the handle, alive.
                 handle = driver.CUfunction(function.kernel.ptr)
             self._functions.setdefault(kernel, (function, handle))

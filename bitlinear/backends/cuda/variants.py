@@ -41,7 +41,7 @@ class Variant:
         """The kernel asserts at compile time that this is enough."""
         return 0
 
-    def macros(self, problem: Problem) -> list[str]:
+    def preamble(self, problem: Problem) -> list[str]:
         return []
 
     def source(self, problem: Problem) -> str:
@@ -61,7 +61,7 @@ class Variant:
         lines = [
             '#include "types.cuh"',
             *(declaration(name, value) for name, value in settings.items()),
-            *self.macros(problem),
+            *self.preamble(problem),
             f'#include "{self.family}.cu"',
         ]
         return "\n".join(lines) + "\n"
@@ -80,7 +80,6 @@ class Tiled(Variant):
 
     tokens: int
     tiles: int  # of 16 features, for each warp
-    stages: int
     ranks: int
     prefetch_k: int  # inputs whose weights a block sends to the L2 cache ahead of its start
     resident_blocks: int  # that must fit on one multiprocessor, which caps the registers
@@ -96,11 +95,37 @@ class Tiled(Variant):
         """The dtype in which a separate kernel must hand over int8 values, if one must."""
         raise NotImplementedError
 
-    def macros(self, problem: Problem) -> list[str]:
+    def preamble(self, problem: Problem) -> list[str]:
         return ["#define CLUSTER " + (f"__cluster_dims__({self.ranks})" if self.ranks > 1 else "")]
 
-    def _partial_sum_bytes(self) -> int:
-        return self.tokens * (self.features + 4) * 4
+    def _partial_sum_bytes(self, parts: int, cells: int, width: int = 1) -> int:
+        return self.ranks * parts * ceil_div(cells, self.ranks) * width * 512 + 16
+
+
+@dataclass(frozen=True)
+class Vector(Tiled):
+    """See kernels/vector.cu. Takes one token, and a weight of at least `features` rows."""
+
+    family: ClassVar[str] = "vector"
+    SLAB: ClassVar[int] = 256
+
+    warps: int
+    early: bool = False
+    late_start: bool = True
+
+    @property
+    def features(self) -> int:
+        return 16 * self.tiles
+
+    def block_threads(self) -> int:
+        return 32 * self.warps
+
+    def rounded_input(self, problem: Problem) -> torch.dtype | None:
+        return None
+
+    def shared_bytes(self, problem: Problem) -> int:
+        digits = 1 if problem.activations == "int8" else 4
+        return self.warps * (320 * digits + 8 * self.features + 16)
 
 
 @dataclass(frozen=True)
@@ -109,12 +134,11 @@ class Decode(Tiled):
 
     family: ClassVar[str] = "decode"
 
+    stages: int
     warps_n: int
     warps_k: int
     run: int
     quantize_here: bool
-    early: bool = False
-    late_start: bool = False
 
     @property
     def features(self) -> int:
@@ -142,8 +166,10 @@ class Decode(Tiled):
             inputs = slots * stage + self._token_bytes(problem, rank_k)
         else:
             inputs = slots * (stage + self._token_bytes(problem, stage_k))
-        partials = self.warps_k * self._partial_sum_bytes()
-        working = max(inputs, partials) if partials > 8192 else inputs + partials
+        cells = self.features // 16 * ceil_div(self.tokens, 8)
+        partials = self._partial_sum_bytes(self.warps_k, cells)
+        reuses_ring = self.ranks == 1 and partials > 8192
+        working = max(inputs, partials) if reuses_ring else inputs + partials
         return working + 8 * self.features + 256
 
     def _token_bytes(self, problem: Problem, inputs: int) -> int:
@@ -158,7 +184,8 @@ class Prefill(Tiled):
     family: ClassVar[str] = "prefill"
     STEP_BYTES: ClassVar[int] = 128
 
-    warps: int
+    stages: int
+    warps: int  # that multiply; wgmma has four more that feed them
     wgmma: bool
 
     @property
@@ -166,7 +193,11 @@ class Prefill(Tiled):
         return 16 * self.tiles * self.warps
 
     def block_threads(self) -> int:
-        return 32 * self.warps
+        return 32 * (self.warps + 4 * self.wgmma)
+
+    def most_blocks(self, multiprocessors: int) -> int | None:
+        """A persistent block takes one tile after another."""
+        return multiprocessors * self.resident_blocks if self.wgmma and self.ranks == 1 else None
 
     @staticmethod
     def operand(problem: Problem) -> torch.dtype:
@@ -179,16 +210,17 @@ class Prefill(Tiled):
 
     def shared_bytes(self, problem: Problem) -> int:
         ring = self.stages * self.tokens * self.STEP_BYTES
-        if self.ranks > 1:
-            ring = max(ring, self._partial_sum_bytes())
+        cells = self.warps * self.tokens // 8
+        partials = self._partial_sum_bytes(1, cells, self.tiles) if self.ranks > 1 else 16
         codes = problem.bases * 2 * self.tiles * 64 * (8 * self.operand(problem).itemsize + 2)
         scales = 32 if scale_comes_last(problem) else problem.bases * 256 * self.tiles
-        terms = 8 * self.features + 4 * self.tokens
-        return ring + self.warps * (codes + scales) + terms + 16 * self.stages
+        factors = 4 * self.tokens if problem.activations == "int8" else 16
+        return ring + self.warps * (codes + scales + factors) + partials + 16 * self.stages
 
-    def macros(self, problem: Problem) -> list[str]:
+    def preamble(self, problem: Problem) -> list[str]:
         wgmma = _wgmma_macros(self.tokens, self.operand(problem)) if self.wgmma else []
-        return super().macros(problem) + wgmma
+        whole_stores = problem.out_features % (2 * self.tiles) == 0
+        return [*super().preamble(problem), *wgmma, declaration("whole_stores", whole_stores)]
 
 
 def _wgmma_macros(tokens: int, operand: torch.dtype) -> list[str]:

@@ -35,6 +35,11 @@ inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
 inline void prefetch_to_l2(const void* global, int bytes) { require(u64(global) % 16 == 0 && bytes % 16 == 0, "prefetch alignment"); }
 
+template <int kWords> Vector<u32, kWords> load_streaming(const void* global) {
+  require(u64(global) % (4 * kWords) == 0, "load alignment");
+  return at<Vector<u32, kWords>>(global);
+}
+
 template <int kBytes> void copy_async(void* shared, const void* global, int valid) {
   require(u64(shared) % kBytes == 0 && (!valid || u64(global) % kBytes == 0), "cp.async alignment");
   require(self->block->holds(shared, kBytes), "cp.async outside shared memory");
@@ -86,36 +91,45 @@ template <class T, class Sum> void mma(Sum* sums, const Words& a, u32 b0, u32 b1
   }
 }
 
-template <int kRanks> void sync_cluster() { kRanks == 1 ? __syncthreads() : cluster_barrier.pass(); }
-template <int kRanks> void leave_cluster() { if (kRanks > 1) cluster_barrier.pass(); }
-template <int kRanks, class T> const T* in_rank(const T* shared, int rank) {
-  return reinterpret_cast<const T*>(blocks[rank].shared + (reinterpret_cast<const u8*>(shared) - shared_memory()));
-}
-
-struct Mbarrier { u16 expected, arrived, phase; };
-inline void init_barrier(u64* barrier, int arrivals) { at<Mbarrier>(barrier) = {u16(arrivals), 0, 0}; }
+struct Mbarrier {
+  u8 expected, arrived, phase;
+  int bytes;
+  void advance() {
+    if (arrived == expected && bytes == 0) arrived = 0, phase ^= 1;
+    stalled = false;
+  }
+};
+inline void init_barrier(u64* barrier, int arrivals) { at<Mbarrier>(barrier) = {u8(arrivals)}; }
 inline void publish_barriers() {}
-inline void arrive(u64* barrier) {
-  Mbarrier& state = at<Mbarrier>(barrier);
-  if (++state.arrived == state.expected) state.arrived = 0, state.phase ^= 1;
-  stalled = false;
-}
+inline void count_bytes(u64* barrier, int bytes) { at<Mbarrier>(barrier).bytes -= bytes, at<Mbarrier>(barrier).advance(); }
+inline void arrive_expecting(u64* barrier, int bytes) { at<Mbarrier>(barrier).arrived++, count_bytes(barrier, -bytes); }
+inline void arrive(u64* barrier) { arrive_expecting(barrier, 0); }
 inline void wait_for_phase(u64* barrier, int parity) {
   while (at<Mbarrier>(barrier).phase == parity) yield();
 }
 
+inline void sync_cluster() { cluster_barrier.pass(); }
+inline void send_to_rank(int rank, Floats* shared, const Floats& values, u64* barrier) {
+  const long distance = blocks[rank].shared - shared_memory();
+  at<Floats>(reinterpret_cast<u8*>(shared) + distance) = values;
+  count_bytes(barrier + distance / 8, sizeof values);
+}
+
+template <int kCount> void give_up_registers() {}
+template <int kCount> void claim_registers() {}
+
 inline u8* swizzled(const u8* address) { return reinterpret_cast<u8*>(u64(address) ^ (u64(address) >> 3 & 0x70)); }
 
 inline void prefetch_tensor_map(const TensorMap&) {}
-inline void copy_box(void* shared, const TensorMap& map, int column, int row, int bytes, u64* barrier) {
-  const u64 address = map.opaque[0], rows = map.opaque[1], row_bytes = map.opaque[2], box_rows = map.opaque[3];
-  require(u64(shared) % 1024 == 0 && self->block->holds(shared, bytes) && bytes == box_rows * 128, "TMA box");
+inline void copy_box(void* shared, const TensorMap& map, int column, int row, u64* barrier) {
+  const u64 address = map.opaque[0], rows = map.opaque[1], row_bytes = map.opaque[2], bytes = map.opaque[3] * 128;
+  require(u64(shared) % 1024 == 0 && self->block->holds(shared, bytes), "TMA box");
   require(address % 16 == 0 && row_bytes % 16 == 0, "TMA alignment");
   for (u64 i = 0; i < bytes; i++) {
     const u64 y = row + i / 128, x = column + i % 128;
     *swizzled(static_cast<u8*>(shared) + i) = y < rows && x < row_bytes ? reinterpret_cast<u8*>(address)[y * row_bytes + x] : 0;
   }
-  arrive(barrier);
+  count_bytes(barrier, bytes);
 }
 
 inline void wgmma_fence() {}
@@ -125,8 +139,10 @@ template <int kPending> void wgmma_wait() {
   __syncwarp();
 }
 
-template <class T, class Sum, int kCount> void wgmma(Sum (&sums)[kCount], const Words& a, const u8* b) {
-  self->wgmmas.add([&sums, b, rows = OperandRows(a)] {
+inline u32 wgmma_address(const void* shared) { return (static_cast<const u8*>(shared) - shared_memory()) / 16; }
+
+template <class T, class Sum, int kCount> void wgmma(Sum (&sums)[kCount], const Words& a, u32 address) {
+  self->wgmmas.add([&sums, b = shared_memory() + 16 * address, rows = OperandRows(a)] {
     for (int i = 0; i < kCount; i++) {
       u32 column[8];
       for (int j = 0; j < 8; j++) column[j] = at<u32>(swizzled(b + (i / 4 * 8 + lane() % 4 * 2 + i % 2) * 128 + 4 * j));

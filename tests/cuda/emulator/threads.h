@@ -90,6 +90,7 @@ struct Thread {
 };
 
 static Block blocks[16];
+static Index gridDim;
 static Barrier cluster_barrier;
 static Thread* self;
 static ucontext_t scheduler;
@@ -117,6 +118,12 @@ template <class T> const T* exchange(const T& value) {
 
 template <class T> T __shfl_xor_sync(unsigned, T value, int mask) { return exchange(value)[lane() ^ mask]; }
 template <class T> T __shfl_sync(unsigned, T value, int source) { return exchange(value)[source]; }
+inline unsigned __reduce_max_sync(unsigned, unsigned value) {
+  const unsigned* all = exchange(value);
+  for (int i = 0; i < 32; i++) value = all[i] > value ? all[i] : value;
+  return value;
+}
+inline int __float2int_rn(float value) { return lrintf(value); }
 inline float __uint_as_float(unsigned bits) { return bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return bit_cast<unsigned>(value); }
 inline float __fadd_rn(float a, float b) { return a + b; }
@@ -138,7 +145,7 @@ inline const char* run_grid(void (*entry)(), int grid, int ranks, int block_thre
   auto* stacks = static_cast<char*>(malloc(1l * count * kStackBytes));
   auto* shared = static_cast<unsigned char*>(aligned_alloc(1024, ranks * stride));
   static void (*kernel)();
-  kernel = entry, failure = nullptr;
+  gridDim = {unsigned(grid)}, kernel = entry, failure = nullptr;
   for (int first = 0; first < grid && !failure; first += ranks) {
     memset(shared, 0xFF, ranks * stride);  // NaN in every float type
     cluster_barrier = {count};

@@ -1,0 +1,187 @@
+// The product of one token with kTiles x 16 features, by one block.
+//
+// The block's kWarps warps take slabs of 256 inputs in turn. A warp loads the codes of its slab
+// straight into registers, converts its own inputs meanwhile, and meets the others only at the end.
+#pragma once
+#include "codes.cuh"
+#include "output.cuh"
+#include "vector_token.cuh"
+
+constexpr int kThreads = 32 * kWarps;
+constexpr int kFeatures = 16 * kTiles;
+constexpr int kSlabs = ceil_div(kIn, kSlabK);
+constexpr int kRounds = ceil_div(kSlabs, kWarps);
+static_assert(kFeatures <= kThreads);
+
+struct Shared {
+  Slab slabs[kWarps];
+  Vector<float, 2> sums[kWarps][kFeatures];
+  u32 maxima[kWarps];
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+// One warp's weights for a slab. A lane holds 64 inputs of features quad and quad + 8 of each tile.
+struct SlabWeights {
+  Vector<u32, kLoadWords> codes[kTiles][kBases][2][kLoads];
+  Scale scales[kTiles][kBases][2][kLoads];
+
+  const u8* first_codes;
+  const Scale* first_scales;
+  int features;
+
+  DEVICE SlabWeights(const Weight& weight, int first_feature) : features(weight.features) {
+    const u64 feature = first_feature + threadIdx.x % 32 / 4;
+    first_codes = weight.codes + feature * kRowBytes + threadIdx.x % 4 * 4 * kLoadWords;
+    first_scales = weight.scales + (kMatrixScale ? 0 : feature * kGroups);
+    pin(first_codes);
+  }
+
+  DEVICE void load(u32 k) {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; tile++)
+#pragma unroll
+      for (int base = 0; base < kBases; base++)
+#pragma unroll
+        for (int i = 0; i < 2 * kLoads; i++) {
+          const int half = i / kLoads, part = i % kLoads, feature = 16 * tile + 8 * half;
+          const u32 input = k + part * kSlabK / kLoads + threadIdx.x % 4 * 16 * kLoadWords;
+          const u64 plane = u64(base) * features;
+          const u8* from = first_codes + k / 4 + plane * kRowBytes + (feature * kRowBytes + part * kSlabK / kLoads / 4);
+          codes[tile][base][half][part] = {};
+          if (kIn % kSlabK == 0 || input < kIn)
+            codes[tile][base][half][part] = load_codes<kLoadWords>(from, kRowBytes - input / 4);
+          if constexpr (kMatrixScale && !kScaleLast) {
+            scales[tile][base][half][part] = first_scales[base];
+          } else if constexpr (!kScaleLast) {
+            const u32 group = kIn % kSlabK ? lesser(input / kGroup, kGroups - 1) : input / kGroup;
+            scales[tile][base][half][part] = (first_scales + group + plane * kGroups)[feature * kGroups];
+          }
+        }
+  }
+
+  DEVICE void multiply(float (&totals)[kTiles][2], const Words (&token)[4], float unit) const {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; tile++) {
+      float scaled[2] = {};
+#pragma unroll
+      for (int i = 0; i < kBases * kLoads; i++) {
+        const int base = i / kLoads, part = i % kLoads;
+        int sums[4] = {};
+#pragma unroll
+        for (int word = 0; word < kLoadWords; word++) {
+          const u32 upper = recode(codes[tile][base][0][part][word]), lower = recode(codes[tile][base][1][part][word]);
+          const Words& b = token[part * kLoadWords + word];
+#pragma unroll
+          for (int j = 0; j < 4; j += 2)
+            mma<Int8>(sums, {pick_bytes(upper, j), pick_bytes(lower, j), pick_bytes(upper, j + 1), pick_bytes(lower, j + 1)},
+                      b[j], b[j + 1]);
+        }
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+          const float sum = float(kInt8 ? sums[2 * half] : sums[2 * half] + 256 * sums[2 * half + 1]);
+          scaled[half] = kScaleLast ? sum : fmaf(sum, to_float(scales[tile][base][half][part]), scaled[half]);
+        }
+      }
+#pragma unroll
+      for (int half = 0; half < 2; half++) totals[tile][half] = fmaf(scaled[half], unit, totals[tile][half]);
+    }
+  }
+};
+
+// A Token has a type Stored with `values()`, `load(k)` to get one, `observe(stored)`, which sees
+// each slab once, and `gain()`, a factor on all values that is asked for after a block barrier.
+template <class Token> struct VectorProduct {
+  Shared& shared;
+  const Weight& weight;
+  Token& token;
+  // The last block moves back to lie inside the matrix, so that no load needs a guard.
+  const int first_feature;
+  const int warp = threadIdx.x / 32;
+  SlabWeights weights;
+
+  DEVICE VectorProduct(Shared& shared, const Weight& weight, Token& token, int wanted_feature)
+      : shared(shared), weight(weight), token(token),
+        first_feature(lesser(wanted_feature, weight.features - kFeatures)), weights(weight, first_feature) {}
+
+  DEVICE bool has_slab(int round) const { return (round + 1) * kWarps <= kSlabs || round * kWarps + warp < kSlabs; }
+  DEVICE int slab_k(int round) const { return (round * kWarps + warp) * kSlabK; }
+
+  // Before the wait for the previous kernel. kEarly is for weights that no kernel is writing.
+  DEVICE void prefetch() {
+    if (kEarly) weights.load(slab_k(0));
+    if (kPrefetchK) prefetch_weights<kFeatures, kThreads>(weight, first_feature, 0, lesser(kPrefetchK, kIn));
+  }
+
+  // Thread i gets the output of feature first_feature + i.
+  DEVICE float run() {
+    typename Token::Stored stored = token.load(slab_k(0));
+    if (!kEarly) weights.load(slab_k(0));
+    StoredTerms terms = {};
+    if (threadIdx.x < kFeatures) terms.load(weight, first_feature + threadIdx.x);
+    const Rounding rounding = kInt8 ? find_rounding(stored) : Rounding(1.f);
+
+    float totals[kTiles][2] = {};
+#pragma unroll 1
+    for (int round = 0;;) {
+      float unit = 1.f;
+      if constexpr (kInt8) {
+        shared.slabs[warp].write_rounded(stored.values(), rounding);
+      } else {
+        token.observe(stored);
+        unit = shared.slabs[warp].write_digits(stored.values());
+      }
+      __syncwarp();
+      Words operands[4];
+      shared.slabs[warp].read(operands);
+      weights.multiply(totals, operands, unit);
+      if (++round == kRounds || !has_slab(round)) break;
+      stored = token.load(slab_k(round));
+      weights.load(slab_k(round));
+      __syncwarp();
+    }
+
+    const float sum = add_up(totals);
+    const FeatureTerms last = terms.times(kCodeUnit<Int8> / kRepeats);
+    return sum * (kInt8 ? rounding.inverse : token.gain()) * last.factor + last.bias;
+  }
+
+ private:
+  DEVICE Rounding find_rounding(const typename Token::Stored& first) {
+    u32 largest = 0;
+#pragma unroll(kRounds < 8 ? kRounds : 4)
+    for (int round = 0; round < kRounds; round++) {
+      if (!has_slab(round)) continue;
+      const typename Token::Stored stored = round ? token.load(slab_k(round)) : first;
+      token.observe(stored);
+      largest = greater(largest, stored.values().largest());
+    }
+    largest = __reduce_max_sync(~0u, largest);
+    if (threadIdx.x % 32 == 0) shared.maxima[warp] = largest;
+    __syncthreads();
+    largest = __reduce_max_sync(~0u, shared.maxima[lesser(threadIdx.x % 32, kWarps - 1)]);
+    const float gain = token.gain();
+    Rounding rounding(max_or_nan(__uint_as_float(largest) * gain, Rounding::kFloor));
+    rounding.a *= gain;
+    return rounding;
+  }
+
+  DEVICE float add_up(const float (&totals)[kTiles][2]) {
+    const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4, half = member % 2;
+#pragma unroll
+    for (int tile = 0; tile < kTiles; tile++) {
+      const float kept = half ? totals[tile][1] : totals[tile][0], sent = half ? totals[tile][0] : totals[tile][1];
+      shared.sums[warp][16 * tile + 8 * half + quad][member / 2] = kept + __shfl_xor_sync(~0u, sent, 1);
+    }
+    __syncthreads();
+    float sums[2] = {};
+    if (threadIdx.x < kFeatures) {
+#pragma unroll
+      for (int i = 0; i < kWarps; i++) {
+        const Vector<float, 2> pair = shared.sums[i][threadIdx.x];
+        sums[0] += pair[0], sums[1] += pair[1];
+      }
+    }
+    return sums[0] + sums[1];
+  }
+};
+static_assert(kWarps <= kSlabs);
