@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+from bitlinear import swap
 from bitlinear.checkpoints import from_cortex, load, load_into, load_tokenizer, save
-from bitlinear.checkpoints.registration import register_with_transformers
+from bitlinear.checkpoints.registration import adopting, register_with_transformers
 from bitlinear.crosscheck import debug
 from bitlinear.fitting import pack
 from bitlinear.layer import BitLinear
 from bitlinear.packing import PackedTensor
-from bitlinear.swap import convert
 
 if TYPE_CHECKING:
     from bitlinear.checkpoints.quantizer import BitLinearConfig as BitLinearConfig
@@ -26,6 +26,8 @@ __all__ = [
     "pack",
     "save",
 ]
+
+convert = adopting(swap.convert)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,9 @@
 """Reading JSON and safetensors files that may be damaged or hostile."""
 
 import json
+import math
 import struct
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,8 @@ SAFETENSORS_DTYPES = {
 }
 HEADER_SIZE = struct.Struct("<Q")
 
+_PIECE_BYTES = 1 << 22
+
 
 def read_json(path: Path) -> dict[str, Any]:
     """A JSON object in UTF-8, 16 or 32, with or without a byte order mark."""
@@ -60,6 +63,21 @@ def read_bytes(path: Path, offset: int, size: int) -> torch.Tensor:
         if file.readinto(data.numpy().data) != size:
             raise ValueError(f"{path} is truncated: it ends before byte {offset + size:,}")
     return data
+
+
+def tensor_at(path: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> StoredTensor:
+    size = math.prod(shape) * dtype.itemsize
+
+    def read() -> torch.Tensor:
+        if not size:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        return read_bytes(path, offset, size).view(dtype).view(shape)
+
+    def pieces() -> Iterator[torch.Tensor]:
+        for start in range(0, size, _PIECE_BYTES):
+            yield read_bytes(path, offset + start, min(_PIECE_BYTES, size - start)).view(dtype)
+
+    return StoredTensor(shape, dtype, size, read, pieces)
 
 
 def open_safetensors(path: Path) -> dict[str, StoredTensor]:
@@ -89,10 +107,8 @@ def open_safetensors(path: Path) -> dict[str, StoredTensor]:
         if entry["dtype"] not in SAFETENSORS_DTYPES:
             raise ValueError(f"{name} in {path} has the unsupported type {entry['dtype']}")
         shape, dtype = tuple(entry["shape"]), SAFETENSORS_DTYPES[entry["dtype"]]
-        begin, end = entry["data_offsets"]
-        offset = HEADER_SIZE.size + header_size + begin
-        read = partial(_read_tensor, path, offset, end - begin, dtype, shape)
-        tensors[name] = StoredTensor(shape, dtype, end - begin, read)
+        offset = HEADER_SIZE.size + header_size + entry["data_offsets"][0]
+        tensors[name] = tensor_at(path, offset, dtype, shape)
     return tensors
 
 
@@ -122,14 +138,6 @@ def read_weight_map(index: Path) -> dict[str, str]:
         if "" in parts or ".." in parts or ":" in parts[0]:
             raise ValueError(f"{index} names a shard outside its folder: {shard!r}")
     return weight_map
-
-
-def _read_tensor(
-    path: Path, offset: int, size: int, dtype: torch.dtype, shape: tuple[int, ...]
-) -> torch.Tensor:
-    if not size:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    return read_bytes(path, offset, size).view(dtype).view(shape)
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

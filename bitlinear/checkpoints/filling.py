@@ -10,7 +10,7 @@ from bitlinear.backends.base import Activations
 from bitlinear.checkpoints.matching import Match
 from bitlinear.checkpoints.naming import split_key
 from bitlinear.checkpoints.skeleton import compute_unstored
-from bitlinear.checkpoints.stored import StoredLayer, StoredTensor, cast
+from bitlinear.checkpoints.stored import StoredLayer, StoredTensor
 from bitlinear.layer import BitLinear
 from bitlinear.packing import PackedTensor
 from bitlinear.swap import replace_module
@@ -70,14 +70,13 @@ def _read_tensors(
 ) -> dict[str, torch.Tensor]:
     values = {}
     read: dict[tuple[StoredTensor, torch.dtype], torch.Tensor] = {}
-    # Largest first: a cast briefly holds two copies, which is cheapest while little else is held.
-    for key, stored in sorted(found.tensors.items(), key=lambda item: -item[1].nbytes):
+    for key, stored in found.tensors.items():
         layer, part = split_key(key)
         is_transform = layer in found.layers and part != "bias"
         like: Any = model.get_submodule(layer).weight if is_transform else targets[key]
         dtype = stored.dtype if is_transform and not stored.dtype.is_floating_point else like.dtype
         if (stored, dtype) not in read:
-            read[stored, dtype] = cast(stored.read(), dtype, key)
+            read[stored, dtype] = stored.read_as(dtype, key)
         if like.is_meta or is_transform:
             read[stored, dtype] = read[stored, dtype].to(home if like.is_meta else like.device)
         values[key] = read[stored, dtype]

@@ -11,7 +11,8 @@ from bitlinear.swap.patterns import matching
 # Judged by the last part of the name that is not an index.
 _NOT_LINEAR = {
     "named like an embedding": re.compile(
-        r"\w*embed(ding)?s?(_(?!proj)\w+)?|(\w+_)?emb\w?|wte|wpe|shared|\w*attention_bias\w*|codebook"
+        r"\w*embed(ding)?s?(_(?!proj)\w+)?|(\w+_)?(emb\w?|table)|wte|wpe|shared|codebook"
+        r"|tok(ens?)?|pos(itions?)?|\w*attention_bias\w*"
     ),
     "named like an output head": re.compile(r"(\w+_)?head|classifier|score|qa_outputs"),
     "named like a router": re.compile(r"router"),
@@ -51,17 +52,22 @@ def guess_layers(
             layers.append(name)
     if transposed is not None:
         return Guess(layers, matching(transposed, layers, "transposed"), skipped)
+    return Guess(layers, _stored_transposed(layers, tensors), skipped)
 
-    # A bias shows which axis of a matrix is its output, unless it is square. Square ones follow the
-    # others, if those all agree.
-    shown = {}
+
+def _stored_transposed(layers: list[str], tensors: Mapping[str, StoredTensor]) -> set[str]:
+    """Conv1D always has a bias, which shows its output axis. Square layers follow the others."""
+    shown, square = {}, set()
     for name in layers:
-        rows, columns = matrices[name]
-        bias = tensors.get(f"{name}.bias")
-        if rows != columns and bias is not None:
+        rows, columns = tensors[f"{name}.weight"].shape
+        if (bias := tensors.get(f"{name}.bias")) is None:
+            continue
+        if rows == columns:
+            square.add(name)
+        else:
             shown[name] = bias.shape == (columns,)
-    others = bool(shown) and all(shown.values())
-    return Guess(layers, {name for name in layers if shown.get(name, others)}, skipped)
+    transposed = {name for name, is_transposed in shown.items() if is_transposed}
+    return transposed | square if shown and all(shown.values()) else transposed
 
 
 def _other_role(name: str) -> str | None:

@@ -26,7 +26,6 @@ from bitlinear.checkpoints.stored import (
     Checkpoint,
     StoredLayer,
     StoredTensor,
-    cast,
     dtype_name,
 )
 from bitlinear.checkpoints.writer import FolderWriter
@@ -102,7 +101,7 @@ def output_folder(
     source: Source, out: str | os.PathLike[str], force: bool
 ) -> Iterator[tuple[Path, Path]]:
     """The source on this machine, and a folder to write in that becomes `out` on success."""
-    out = Path(out).expanduser()
+    out = Path(out).expanduser().resolve()
     if Path(source).expanduser().exists():
         _check_apart(locate(source), out)
     if (
@@ -151,7 +150,7 @@ def _check_apart(source: Path, out: Path) -> None:
     # The files of a folder may be links into the output.
     files = [path for path in source.iterdir() if path.is_file()] if source.is_dir() else [source]
     homes = {source, *source.resolve().parents}
-    homes |= {path.parent for file in files for path in (file, file.resolve())}
+    homes |= {place for f in files for place in (f, f.parent, f.resolve().parent)}
     if any(map(out.samefile, homes)):
         raise ValueError(
             f"{out} is the source or holds it, and is never overwritten: choose another output"
@@ -166,7 +165,7 @@ def _copy_tensors(writer: FolderWriter, plan: Plan, dtype: torch.dtype | None) -
             continue
         written[stored] = key
         wanted = dtype if dtype and stored.dtype in MODEL_DTYPES.values() else stored.dtype
-        writer.add_tensor(key, cast(stored.read(), wanted, key))
+        writer.add_tensor(key, stored.read_as(wanted, key))
     return [DenseTensor(key, stored.shape) for stored, key in written.items()]
 
 

@@ -136,7 +136,7 @@ def attach_quantizer(model: Any) -> None:
     """Leaves `model.config` alone until saving: float models may be sharing that object."""
     modules = model.named_modules(remove_duplicate=False)
     layers = {name: LayerRecord.of(m) for name, m in modules if isinstance(m, BitLinear)}
-    if layers:
+    if layers and isinstance(getattr(model, "hf_quantizer", None), BitLinearQuantizer | None):
         config = BitLinearConfig._describing(Manifest(layers))
         model.hf_quantizer = BitLinearQuantizer(config)
 

@@ -1,17 +1,21 @@
 """Making transformers know our format, without importing it for those who don't use it."""
 
+import functools
 import importlib
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, Concatenate, ParamSpec
 
 from torch import nn
 
 from bitlinear.checkpoints.skeleton import is_transformers_model
+from bitlinear.swap import Report
+
+_Options = ParamSpec("_Options")
 
 _REGISTRY = "transformers.quantizers.auto"
 _QUANTIZER = "bitlinear.checkpoints.quantizer"
@@ -32,6 +36,22 @@ def adopt(model: nn.Module) -> None:
     else:
         for child in model.children():
             adopt(child)
+
+
+def adopting(
+    convert: Callable[Concatenate[nn.Module, _Options], Report],
+) -> Callable[Concatenate[nn.Module, _Options], Report]:
+    """`convert`, followed by `adopt`. The swapping itself knows nothing of checkpoints."""
+
+    @functools.wraps(convert)
+    def convert_and_adopt(
+        model: nn.Module, *args: _Options.args, **kwargs: _Options.kwargs
+    ) -> Report:
+        report = convert(model, *args, **kwargs)
+        adopt(model)
+        return report
+
+    return convert_and_adopt
 
 
 def _register() -> None:

@@ -64,6 +64,13 @@ def stored_state(model: nn.Module) -> tuple[dict[str, torch.Tensor], Manifest]:
     layers = {name: module for name, module in modules if isinstance(module, BitLinear)}
     if not layers:
         raise ValueError(f"{type(model).__name__} has no BitLinear: call bitlinear.convert first")
+    if (quantizer := getattr(model, "hf_quantizer", None)) is not None:
+        method = quantizer.quantization_config.quant_method
+        if method != QUANT_METHOD:
+            raise ValueError(
+                f"the model still has layers quantized by {getattr(method, 'value', method)!r}, "
+                "and a checkpoint has one quant_method: convert them too"
+            )
     naming = Naming(model)
     names = {name: naming.disk_name(name) for name in layers}
     if rearranged := [name for name, stored in names.items() if stored is None]:

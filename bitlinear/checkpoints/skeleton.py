@@ -137,8 +137,8 @@ def _classes(checkpoint: Checkpoint) -> tuple[Any, Any]:
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise ValueError(f"config.json: architectures must be a list of names, got {names!r}")
     for name in names:
-        if model_type in transformers.CONFIG_MAPPING and name in dir(transformers):
-            found = getattr(transformers, name)
+        if model_type in transformers.CONFIG_MAPPING:
+            found = getattr(transformers, name, None)
             if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
                 return found, transformers.CONFIG_MAPPING[model_type]
         for found in _subclasses(transformers.PreTrainedModel):

@@ -14,7 +14,7 @@ from bitlinear.checkpoints.stored import some_of
 Source = str | os.PathLike[str]
 
 _WEIGHT_SUFFIXES = (".gguf", ".safetensors")
-_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _COMPANION_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".codes", ".py")
 # Subfolders that hold a model's settings: chat templates, and sentence-transformers' 1_Pooling.
 _COMPANION_FOLDER = re.compile(r"additional_chat_templates|\d+_\w+")
@@ -57,12 +57,16 @@ def choose_weights(names: Iterable[str], place: object) -> str:
             raise ValueError(f"{place} has several weight files; name one of {some_of(found)}")
         if found:
             return found[0]
-    if any(name.endswith(_PICKLE_SUFFIXES) for name in names):
-        raise ValueError(
-            f"{place} has only pickled weights, which can run code when opened: "
-            "convert them to safetensors first"
-        )
+    if any(name.endswith(PICKLE_SUFFIXES) for name in names):
+        raise pickled(place)
     raise FileNotFoundError(f"{place} has no .safetensors or .gguf file")
+
+
+def pickled(place: object) -> ValueError:
+    return ValueError(
+        f"{place}: the weights are pickled, and could run code when opened. "
+        "Convert them to safetensors first"
+    )
 
 
 def companions(folder: Path) -> Iterator[Path]:

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shutil
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from bitlinear.checkpoints.files import CONFIG_NAME
 
 PARTIAL = ".bitlinear-partial-"
 
+_RETIRED = ".replaced"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
@@ -29,7 +31,8 @@ def staged(folder: Path, outdated: re.Pattern[str] | None = None) -> Iterator[Pa
     # Inside an existing folder, because that may be a mount point and renames can't cross those.
     home = folder if folder.exists() else folder.parent
     home.mkdir(parents=True, exist_ok=True)
-    staging = home / f"{PARTIAL}{secrets.token_hex(4)}"
+    _remove_abandoned(home)
+    staging = home / f"{PARTIAL}{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
     staging.mkdir()
     try:
         yield staging
@@ -52,6 +55,22 @@ def weight_files(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name)]
 
 
+def _remove_abandoned(home: Path) -> None:
+    """Clear up after killed processes of this machine."""
+    if os.name != "posix":
+        return
+    tag = re.compile(rf"{re.escape(PARTIAL + socket.gethostname())}-(\d{{1,9}})-\w+")
+    for path in home.glob(f"{PARTIAL}*"):
+        # One that was killed halfway through replacing a model holds the only copy of some files.
+        if (found := tag.fullmatch(path.name)) and not (path / _RETIRED).exists():
+            try:
+                os.kill(int(found[1]), 0)  # only asks whether the process exists
+            except ProcessLookupError:
+                shutil.rmtree(path, ignore_errors=True)
+            except PermissionError:
+                continue
+
+
 def _replace_files(staging: Path, folder: Path, outdated: re.Pattern[str] | None) -> None:
     new = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
     old = {path.relative_to(folder) for path in weight_files(folder)}
@@ -61,7 +80,7 @@ def _replace_files(staging: Path, folder: Path, outdated: re.Pattern[str] | None
             Path(p.name) for p in folder.iterdir() if p.is_file() and outdated.fullmatch(p.name)
         }
     # The config leaves first and arrives last, so a mixture of old and new files never loads.
-    retired = staging / ".replaced"
+    retired = staging / _RETIRED
     moves = [(folder / name, retired / name) for name in sorted(old, key=_is_config, reverse=True)]
     moves += [(staging / name, folder / name) for name in sorted(new, key=_is_config)]
     for _, target in moves:

@@ -1,6 +1,6 @@
 """A checkpoint as its headers describe it. Every reader makes one; values are read on demand."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -26,10 +26,17 @@ class StoredTensor:
     dtype: torch.dtype
     nbytes: int  # in the file, where it may be quantized
     read: Callable[[], torch.Tensor]
+    # The same values as consecutive pieces, so that a cast need not hold two whole copies.
+    pieces: Callable[[], Iterable[torch.Tensor]] | None = None
 
     @classmethod
     def holding(cls, tensor: torch.Tensor) -> Self:
         return cls(tuple(tensor.shape), tensor.dtype, tensor.nbytes, lambda: tensor)
+
+    def read_as(self, dtype: torch.dtype, name: str) -> torch.Tensor:
+        if dtype == self.dtype or self.pieces is None:
+            return cast(self.read(), dtype, name)
+        return joined((cast(piece, dtype, name) for piece in self.pieces()), self.shape, dtype)
 
     def describe(self) -> str:
         return f"{dtype_name(self.dtype)} {list(self.shape)}"
@@ -91,6 +98,16 @@ def cast(tensor: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
     if suspect and (result.isinf() & tensor.isfinite()).any():
         raise ValueError(f"{name} has values too large for {dtype_name(dtype)}")
     return result
+
+
+def joined(
+    pieces: Iterable[torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype
+) -> torch.Tensor:
+    whole, start = torch.empty(shape, dtype=dtype, device="cpu"), 0
+    for piece in pieces:
+        whole.view(-1)[start : start + piece.numel()] = piece.flatten()
+        start += piece.numel()
+    return whole
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -95,6 +95,17 @@ def test_bitnet_layers_compute_what_transformers_does(tmp_path, quantization):
     assert_same_state(type(loaded).from_pretrained(tmp_path / "saved"), loaded)
 
 
+def test_a_bitnet_model_that_transformers_loaded_saves_once_converted(tmp_path):
+    folder = write_bitnet(tmp_path / "source", tiny_model("BitNet"), **AUTO)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    bitlinear.convert(model, skip="o_proj")
+    with pytest.raises(ValueError, match="still has layers quantized by 'bitnet'"):
+        bitlinear.save(model, tmp_path / "out")
+    bitlinear.convert(model)
+    model.save_pretrained(tmp_path / "out")
+    assert_same_state(bitlinear.load(tmp_path / "out"), bitlinear.load(folder))
+
+
 def test_an_online_head_over_a_tied_embedding(tmp_path):
     model = tiny_model("BitNet", tie_word_embeddings=True)
     loaded = bitlinear.load(write_bitnet(tmp_path, model, **ONLINE, modules_to_not_convert=[]))
@@ -248,7 +259,7 @@ def test_ternary_floats_with_several_scales_load_exactly(tmp_path, axis):
 def test_loading_never_fits(tmp_path):
     model = tiny_model()
     model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="ordinary float model.*bitlinear pack"):
+    with pytest.raises(ValueError, match=r"ordinary float model.*bitlinear pack"):
         bitlinear.load(tmp_path)
     make_ternary(model).get_submodule(K_PROJ).weight.data.normal_()
     model.save_pretrained(tmp_path)

@@ -8,7 +8,7 @@ import torch
 from bitlinear.checkpoints import files
 from bitlinear.checkpoints.manifest import QUANT_METHOD, Manifest
 from bitlinear.checkpoints.readers import bitnet, cortex, gguf_file, gguf_model, native
-from bitlinear.checkpoints.sources import Source, choose_weights, locate
+from bitlinear.checkpoints.sources import PICKLE_SUFFIXES, Source, choose_weights, locate, pickled
 from bitlinear.checkpoints.stored import Checkpoint, StoredTensor, some_of
 
 FLOAT_FORMAT = "float safetensors"
@@ -48,6 +48,8 @@ def find_weights(source: Source) -> tuple[Path, Path]:
         return path, path / choose_weights((entry.name for entry in path.iterdir()), path)
     if not path.is_file():
         raise ValueError(f"{path} is neither a file nor a folder")
+    if path.suffix in PICKLE_SUFFIXES and not gguf_file.is_gguf(path):
+        raise pickled(path)
     if path.name == files.CONFIG_NAME:
         return find_weights(path.parent)
     is_whole_model = path.name in (files.WEIGHTS_NAME, files.INDEX_NAME)

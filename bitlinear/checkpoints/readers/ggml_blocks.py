@@ -33,7 +33,7 @@ def offset_trits(codes: torch.Tensor, shifts: tuple[int, ...]) -> torch.Tensor:
 
 
 def decode_i2_s(codes: torch.Tensor) -> torch.Tensor:
-    """The bytes of a whole matrix -> its trits, flat. Blocks of 128 run on across rows."""
+    """Whole blocks of 32 bytes -> their trits, flat."""
     return offset_trits(codes.view(-1, 32), HIGH_FIRST).flatten()
 
 

@@ -136,8 +136,11 @@ def _scaled(name: str, item: Stored, scale: StoredTensor) -> Stored:
     if scale.shape != (1,):
         raise ValueError(f"the scale of {name} must be one value, got {scale.describe()}")
     if isinstance(item, StoredTensor):
-        return replace(
-            item, dtype=torch.float32, read=lambda: item.read().float() * scale.read().float()
+        return StoredTensor(
+            item.shape,
+            torch.float32,
+            item.nbytes,
+            lambda: item.read().float() * scale.read().float(),
         )
 
     def read() -> PackedTensor:
@@ -162,7 +165,7 @@ def _without_interleaving(name: str, item: Stored, heads: int, head_dim: int) ->
         return pairs.transpose(dim + 1, dim + 2).flatten(dim, dim + 2)
 
     if isinstance(item, StoredTensor):
-        return replace(item, read=lambda: reorder(item.read(), 0))
+        return StoredTensor(item.shape, item.dtype, item.nbytes, lambda: reorder(item.read(), 0))
 
     def read() -> PackedTensor:
         packed = item.read()

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 from bitlinear.checkpoints.extras import require
-from bitlinear.checkpoints.files import read_bytes
+from bitlinear.checkpoints.files import read_bytes, tensor_at
 from bitlinear.checkpoints.manifest import LayerRecord, about
 from bitlinear.checkpoints.readers.ggml_blocks import BLOCK_TYPES, I2_S, BlockType, decode_i2_s
 from bitlinear.checkpoints.readers.gguf_file import GgufFile, TensorInfo
-from bitlinear.checkpoints.stored import StoredLayer, StoredTensor
+from bitlinear.checkpoints.stored import StoredLayer, StoredTensor, joined
 from bitlinear.fitting import coarsen
 from bitlinear.packing import TRITS_PER_BYTE, PackedTensor, codes_shape, pack_trits, row_slices
 
@@ -20,7 +20,7 @@ _FLOAT_TYPES = {0: torch.float32, 1: torch.float16, 28: torch.float64, 30: torch
 # bitnet.cpp has used these ids for its lookup-table layouts, and upstream reuses one of them.
 _BITNET_CPP_TYPES = {37: "I8_S", 38: "TL1", 39: "TL2 (or MXFP4)"}
 _I2_S_BLOCK, _I2_S_TAIL = 128, 32
-_SLICE_ELEMENTS = 1 << 22
+_SLICE_ELEMENTS = 1 << 20
 
 
 class UnsupportedType(ValueError):
@@ -34,10 +34,9 @@ class TensorReader:
 
     def open(self, info: TensorInfo) -> StoredTensor | StoredLayer:
         if info.type in _FLOAT_TYPES:
-            dtype = _FLOAT_TYPES[info.type]
-            nbytes = self._checked_size(info, info.size * dtype.itemsize)
-            read = partial(_read_floats, self._file.path, info, dtype)
-            return StoredTensor(info.shape, dtype, nbytes, read)
+            tensor = tensor_at(self._file.path, info.offset, _FLOAT_TYPES[info.type], info.shape)
+            self._checked_size(info, tensor.nbytes)
+            return tensor
         if info.type != I2_S and info.type not in BLOCK_TYPES:
             return self._open_other(info)
         if len(info.shape) != 2:
@@ -79,14 +78,14 @@ class TensorReader:
             raise UnsupportedType(f"{info.name} has the unsupported type {info.type}, {kind.name}")
         nbytes = self._blocks_size(info, kind.name, *gguf.GGML_QUANT_SIZES[kind])
 
-        def read() -> torch.Tensor:
-            values = torch.empty(info.shape, dtype=torch.float32, device="cpu")
-            for rows, data in _row_ranges(self._file.path, info, nbytes):
-                part = torch.from_numpy(gguf.dequantize(data.numpy(), kind))
-                values.view(-1, info.shape[-1])[rows] = part
-            return values
+        def pieces() -> Iterator[torch.Tensor]:
+            for _, data in _row_ranges(self._file.path, info, nbytes):
+                yield torch.from_numpy(gguf.dequantize(data.numpy(), kind))
 
-        return StoredTensor(info.shape, torch.float32, nbytes, read)
+        def read() -> torch.Tensor:
+            return joined(pieces(), info.shape, torch.float32)
+
+        return StoredTensor(info.shape, torch.float32, nbytes, read, pieces)
 
     def _choose_layout(self, kind: int) -> BlockType | None:
         layouts = BLOCK_TYPES[kind]
@@ -131,10 +130,6 @@ def _row_ranges(path: Path, info: TensorInfo, nbytes: int) -> Iterator[tuple[sli
         yield rows, read_bytes(path, info.offset + rows.start * row_bytes, size).view(-1, row_bytes)
 
 
-def _read_floats(path: Path, info: TensorInfo, dtype: torch.dtype) -> torch.Tensor:
-    return read_bytes(path, info.offset, info.size * dtype.itemsize).view(dtype).view(info.shape)
-
-
 def _read_blocks(path: Path, info: TensorInfo, block: BlockType) -> PackedTensor:
     out_features, in_features = info.shape
     data = torch.empty(codes_shape(1, info.shape), dtype=torch.uint8, device="cpu")
@@ -148,8 +143,14 @@ def _read_blocks(path: Path, info: TensorInfo, block: BlockType) -> PackedTensor
 
 
 def _read_i2_s(path: Path, info: TensorInfo) -> PackedTensor:
-    size = info.size // TRITS_PER_BYTE
-    scale = read_bytes(path, info.offset + size, torch.float32.itemsize).view(torch.float32)
+    out_features, in_features = info.shape
+    data = torch.empty(codes_shape(1, info.shape), dtype=torch.uint8, device="cpu")
     with about(info.name):
-        trits = decode_i2_s(read_bytes(path, info.offset, size))
-        return PackedTensor.from_ternary(trits.view(1, *info.shape), scale.view(1, 1, 1))
+        # Blocks run on across rows, but this many rows always end with a block.
+        for start in range(0, out_features, _I2_S_BLOCK):
+            count = min(_I2_S_BLOCK, out_features - start)
+            offset = info.offset + start * in_features // TRITS_PER_BYTE
+            trits = decode_i2_s(read_bytes(path, offset, count * in_features // TRITS_PER_BYTE))
+            data[:, start : start + count] = pack_trits(trits.view(1, count, in_features))
+        scale = tensor_at(path, info.offset + info.size // TRITS_PER_BYTE, torch.float32, (1, 1, 1))
+        return PackedTensor(data, scale.read(), info.shape, "matrix")
