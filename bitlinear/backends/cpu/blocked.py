@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from bitlinear.backends.cpu.arithmetic import BLOCK, BLOCK_BYTES, Arithmetic, Float32
 from bitlinear.backends.cpu.compiler import VARIANTS, Worker, vector_code
-from bitlinear.backends.cpu.emitter import F32, I32, Emitter, Value, Variable
+from bitlinear.backends.cpu.emitter import F32, I32, Emitter, Value, Variable, Vector
 from bitlinear.backends.cpu.job import STRIP, Job
 from bitlinear.backends.cpu.steps import (
     base_bytes,
@@ -21,6 +21,7 @@ from bitlinear.backends.cpu.steps import (
     read_strip,
     write_row,
 )
+from bitlinear.packing import MAX_BASES
 
 # Rows that share one decoding of the weights.
 BAND = 512
@@ -133,11 +134,12 @@ def _decode_base(
     """Decode the trits of one base, for blocks that lie in one group."""
     codes = strip_codes + base * base_bytes(e, job, desk, strip_codes)
     scales = desk + job.scales_at + base * job.scale_base_bytes + start // job.group_blocks * 4
-    _prefetch_next_strip(e, job, codes, start, stop)
     for feature in e.range(0, STRIP):
         scale = e.load(scales + feature * job.scale_stride * 4, F32)
         e.store(desk + _FACTORS_AT + feature * 4, scale)
         for block in e.range(start, stop):
+            visited = start * STRIP + feature * (stop - start) + block - start
+            _prefetch_next_strip(e, job, codes, visited)
             weights = math.decode(e, codes + feature * job.row_bytes + block * BLOCK_BYTES)
             _store_weights(e, math, desk, feature, block - start, weights)
 
@@ -154,27 +156,33 @@ def _decode_summed(
 ) -> None:
     """Decode the scaled sum of all bases."""
     wide, base_stride = Float32(math.isa), base_bytes(e, job, desk, strip_codes)
-    for base in e.range(0, job.bases):
-        _prefetch_next_strip(e, job, strip_codes + base * base_stride, start, stop)
-    for block in e.range(start, stop):
-        scales = desk + job.scales_at + block // job.group_blocks * 4
-        for feature in e.range(0, STRIP):
-            codes = strip_codes + feature * job.row_bytes + block * BLOCK_BYTES
-            sums = [Variable(e.constant(math.floats, 0.0)) for _ in range(BLOCK // math.lanes)]
-            for base in e.range(0, job.bases):
-                address = scales + base * job.scale_base_bytes + feature * job.scale_stride * 4
-                scale, trits = e.load(address, F32), wide.decode(e, codes + base * base_stride)
-                for total, vector in zip(sums, trits, strict=True):
-                    total.value = e.multiply_add(vector.bitcast(F32), scale, total.value)
-            weights = math.from_floats(e, [total.value for total in sums])
-            _store_weights(e, math, desk, feature, block - start, weights)
-            e.store(desk + _FACTORS_AT + feature * 4, e.constant(F32, 1.0))
+
+    def sum_bases(bases: int, feature: Value, block: Value) -> list[Value]:
+        sums = [e.constant(math.floats, 0.0)] * (BLOCK // math.lanes)
+        scale_index = feature * job.scale_stride + block // job.group_blocks
+        for base in range(bases):
+            codes = strip_codes + base * base_stride
+            _prefetch_next_strip(e, job, codes, block * STRIP + feature)
+            trits = wide.decode(e, codes + feature * job.row_bytes + block * BLOCK_BYTES)
+            scales = desk + job.scales_at + base * job.scale_base_bytes
+            scale = e.load(scales + scale_index * 4, F32)
+            pairs = zip(trits, sums, strict=True)
+            sums = [e.multiply_add(vector.bitcast(F32), scale, total) for vector, total in pairs]
+        return sums
+
+    e.store(desk + _FACTORS_AT, e.constant(Vector(F32, STRIP), 1.0))
+    for bases in range(2, MAX_BASES + 1):
+        with e.when(job.bases.equals(bases)):
+            for block in e.range(start, stop):
+                for feature in e.range(0, STRIP):
+                    weights = math.from_floats(e, sum_bases(bases, feature, block))
+                    _store_weights(e, math, desk, feature, block - start, weights)
 
 
-def _prefetch_next_strip(e: Emitter, job: Job, codes: Value, start: Value, stop: Value) -> None:
-    """A span is a sliver of each row. Meanwhile, fetch as many bytes of the next strip in order."""
-    for offset in e.range(start * STRIP * BLOCK_BYTES, stop * STRIP * BLOCK_BYTES, 64):
-        e.prefetch(codes + STRIP * job.row_bytes + offset)
+def _prefetch_next_strip(e: Emitter, job: Job, codes: Value, visited: Value) -> None:
+    """A span is a sliver of each row, an order that the hardware cannot foresee. So each block
+    decoded, with `visited` before it, asks for the next block in memory of the next strip."""
+    e.prefetch(codes + STRIP * job.row_bytes + visited * BLOCK_BYTES)
 
 
 def _store_weights(
@@ -228,9 +236,14 @@ def _multiply_panels(
 
     offsets = [Variable(e.constant(math.partial_type, 0)) for _ in panels]
     if math.zero_point:
-        for step in e.range(0, steps):
-            for offset, vector in zip(offsets, load_inputs(step), strict=True):
-                offset.value = math.dot(e, offset.value, vector.like(math.zero_point), vector)
+        # Four steps to a fresh sum, so that the dot products need not wait for each other.
+        for step in e.range(0, steps, 4):
+            inputs_by_step = [load_inputs(step + later) for later in range(4)]
+            for offset, *vectors in zip(offsets, *inputs_by_step, strict=True):
+                part = offset.value.like(0)
+                for vector in vectors:
+                    part = math.dot(e, part, vector.like(math.zero_point), vector)
+                offset.value += part
     for first in e.range(0, STRIP, tile):
         partials = [[Variable(offset.value * -1) for offset in offsets] for _ in range(tile)]
         for step in e.range(0, steps):

@@ -27,7 +27,7 @@ DESK_BYTES = _DIVISORS_AT + MAX_ROWS * 4
 
 def max_rows(math: Arithmetic, bases: int) -> int:
     """Past this, the blocked kernel is faster even though some of its lanes are idle."""
-    return math.lanes * 3 // (4 if bases == 1 else 8)
+    return math.lanes // 4 * (3 if bases == 1 else 1)
 
 
 def make_worker(variant: int) -> Worker:
