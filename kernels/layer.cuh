@@ -12,6 +12,7 @@
 #include "ptx.cuh"
 
 constexpr int kRowBytes = ceil_div(kIn, 4);
+constexpr int kSlabK = 256;  // inputs of which each lane of a quad loads 16 bytes of codes
 constexpr int kGroups = ceil_div(kIn, kGroup);
 // One scale covers the whole sum of a feature, so it can wait until the end.
 constexpr bool kScaleLast = kBases == 1 && kGroups == 1;

@@ -29,9 +29,9 @@ template <int kPitch, int kWords = 4> DEVICE Vector<u32, kWords> load_piece(cons
 }
 
 // Codes of a piece that starts inside its row.
-template <int kWords> DEVICE Vector<u32, kWords> load_codes(const u8* global, int left) {
-  if constexpr (kRowBytes % (4 * kWords) == 0) return load_streaming<kWords>(global);
-  else return load_piece<kRowBytes, kWords>(global, left);
+DEVICE Words load_codes(const u8* global, int left) {
+  if constexpr (kRowBytes % 16 == 0) return load_streaming(global);
+  else return load_piece<kRowBytes>(global, left);
 }
 
 template <int kPitch> DEVICE void copy_piece(u8* shared, const u8* global, int left) {
@@ -45,11 +45,13 @@ template <int kPitch> DEVICE void copy_piece(u8* shared, const u8* global, int l
   }
 }
 
-// Copies boxes of kRows x kBytes from a matrix whose rows are kPitch bytes apart. A thread's pieces
-// lie at constant distances from its first, whose address it works out once.
-template <int kRows, int kBytes, int kPitch, int kSharedPitch, int kThreads>
+// Copies boxes of kRows x kBytes from a matrix whose rows are kPitch bytes apart, and leaves a gap
+// of 16 bytes after every kRun. A thread's pieces lie at constant distances from its first.
+template <int kRows, int kBytes, int kPitch, int kSharedPitch, int kRun, int kThreads>
 struct BoxCopier {
   static constexpr int kAcross = gcd(kBytes / 16, kThreads), kDown = kThreads / kAcross;
+  static_assert(16 * kAcross % kRun == 0);
+  DEVICE static constexpr int padded(int column) { return column + column / kRun * 16; }
 
   const u8* global;
   int shared_offset, rows_left, bytes_left;
@@ -58,20 +60,20 @@ struct BoxCopier {
   DEVICE BoxCopier(const u8* corner, int rows, int bytes) {
     const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * 16;
     global = corner + u64(row) * kPitch + column;
-    shared_offset = row * kSharedPitch + column;
+    shared_offset = row * kSharedPitch + padded(column);
     rows_left = rows - row;
     bytes_left = bytes - column;
     pin(global), pin(shared_offset), pin(rows_left), pin(bytes_left);
   }
 
-  DEVICE void copy(u8* shared, int first_byte, u64 plane = 0) const {
+  DEVICE void copy(u8* shared, int first_byte) const {
 #pragma unroll
     for (int row = 0; row < kRows; row += kDown) {
       if (row + kDown > kRows && row + threadIdx.x / kAcross >= kRows) break;
 #pragma unroll
       for (int column = 0; column < kBytes; column += 16 * kAcross)
-        copy_piece<kPitch>(shared + shared_offset + row * kSharedPitch + column,
-                           global + plane + first_byte + (u64(row) * kPitch + column),
+        copy_piece<kPitch>(shared + shared_offset + row * kSharedPitch + padded(column),
+                           global + first_byte + (u64(row) * kPitch + column),
                            row < rows_left ? bytes_left - first_byte - column : 0);
     }
   }

@@ -11,36 +11,36 @@
 #include "output.cuh"
 #include "partial_sums.cuh"
 
-constexpr int kChunkSteps = kChunkK / kStepK;
-constexpr int kChunks = ceil_div(kRankSteps, kChunkSteps);
+constexpr int kSlabs = ceil_div(kRankSteps, kSlabSteps);
 constexpr int kEights = kTokens / 8;
 
 using Partials = PartialSums<kRanks, 1, kWarps * kEights, kTiles>;
 
 struct Shared {
-  alignas(16) u8 ring[kStages * kTileBytes];
+  alignas(16) u8 ring[kStages * kStageSteps * kTileBytes];
   WeightPatch patches[kWarps];
   alignas(16) float token_factors[kWarps][kInt8 ? kTokens : 4];
   alignas(16) u8 partials[kRanks > 1 ? sizeof(Partials) : 16];
   Engine::Barriers barriers;
 };
-static_assert(sizeof(Shared) <= kSharedBytes && kLaneFeatures <= 4);
+static_assert(sizeof(Shared) <= kSharedBytes && kLaneFeatures <= 4 && kSlabSteps % kStageSteps == 0);
 
 // Unrolled whole: a warp has few others to hide behind, so each branch and address in here shows.
 template <int kSteps>
-DEVICE void multiply_chunk(Sums& sums, Fragments (&fragments)[2], WeightFeed& feed, Engine& engine, int chunks_after) {
+DEVICE void multiply_slab(Sums& sums, Fragments (&fragments)[2], WeightFeed& feed, Engine& engine, int slabs_after) {
 #pragma unroll
   for (int half_step = 0; half_step < 2 * kSteps; half_step++) {
-    const int half = half_step % 2;
-    feed.decode(fragments[half]);
-    feed.read((half_step + 1) % (2 * kChunkSteps));
-    engine.multiply(sums, fragments[half], half);
-    // The last words of this chunk are in registers now, so the patch is free.
-    if (half_step == 2 * kChunkSteps - 2 && chunks_after > 0) {
-      feed.share_chunk();
-      if (chunks_after > 1) feed.fetch_chunk();
+    if (!kReadAhead) feed.read(half_step);
+    feed.decode(fragments[half_step % 2]);
+    if (kReadAhead) feed.read((half_step + 1) % (2 * kSlabSteps));
+    const int in_stage = half_step % (2 * kStageSteps);
+    engine.multiply(sums, fragments[half_step % 2], in_stage);
+    // The last words of this slab are in registers now, so the patch is free.
+    if (half_step == 2 * kSlabSteps - 1 - kReadAhead && slabs_after > 0) {
+      feed.share_slab();
+      if (slabs_after > 1) feed.fetch_slab();
     }
-    engine.retire(half);
+    engine.retire(in_stage == 0, in_stage == 2 * kStageSteps - 1 || half_step == 2 * kSteps - 1);
   }
 }
 
@@ -74,7 +74,8 @@ struct Epilogue {
     }
   }
 
-  DEVICE void store(int eight, const Floats (&sums)[kTiles]) const {
+  // kInside promises that the tile does not hang over the last token or feature.
+  template <bool kInside> DEVICE void store(int eight, const Floats (&sums)[kTiles]) const {
     const int features = operands.weight.features;
     Value* out = operands.out + u64(first_token + 2 * member) * features;
 #pragma unroll
@@ -84,13 +85,13 @@ struct Epilogue {
 #pragma unroll
       for (int row = 0; row < kLaneFeatures; row++)
         values[row] = sums[row / 2][row % 2 * 2 + i] * (kInt8 ? token_factors[token] : 1.f) * terms[row].factor + terms[row].bias;
-      if (first_token + token < operands.tokens)
-        store_outputs<kWholeStores>(out + u64(u32(8 * eight + i)) * u32(features) + first_feature, features - first_feature, values);
+      const int left = kInside ? kLaneFeatures : first_token + token < operands.tokens ? features - first_feature : 0;
+      store_outputs<kWholeStores>(out + u64(u32(8 * eight + i)) * u32(features) + first_feature, left, values);
     }
   }
 };
 
-DEVICE void write_outputs(const Epilogue& epilogue, const Sums& sums, Partials& partials) {
+template <bool kInside> DEVICE void write_outputs(const Epilogue& epilogue, const Sums& sums, Partials& partials) {
   const u32 first_cell = threadIdx.x / 32 * kEights;
   Floats cell[kTiles];
 #pragma unroll
@@ -101,7 +102,7 @@ DEVICE void write_outputs(const Epilogue& epilogue, const Sums& sums, Partials& 
       cell[tile] = {float(four[0]), float(four[1]), float(four[2]), float(four[3])};
       if constexpr (kRanks > 1) partials.put(0, first_cell + eight, tile, cell[tile]);
     }
-    if constexpr (kRanks == 1) epilogue.store(eight, cell);
+    if constexpr (kRanks == 1) epilogue.store<kInside>(eight, cell);
   }
   if constexpr (kRanks > 1) {
     partials.await_other_ranks();
@@ -112,7 +113,7 @@ DEVICE void write_outputs(const Epilogue& epilogue, const Sums& sums, Partials& 
       if (eight >= kEights) break;
 #pragma unroll
       for (int tile = 0; tile < kTiles; tile++) cell[tile] = partials.total(first_cell + eight, tile);
-      epilogue.store(eight, cell);
+      epilogue.store<kInside>(eight, cell);
     }
   }
 }
@@ -139,7 +140,7 @@ bitlinear_prefill(const Operands operands, const __grid_constant__ TensorMap map
     feed.aim(tile);
     wait_for_previous_kernel();
     let_next_kernel_start();
-    feed.fetch_chunk();
+    feed.fetch_slab();
     for (bool more = true; more;) {
       Sums sums = {};
       Fragments fragments[2];
@@ -148,24 +149,26 @@ bitlinear_prefill(const Operands operands, const __grid_constant__ TensorMap map
       epilogue.start_loading();
       engine.begin(sums, operands, tile);
       feed.measure_scales();
-      feed.share_chunk();
-      if (kChunks > 1) feed.fetch_chunk();
-      feed.read(0);
+      feed.share_slab();
+      if (kSlabs > 1) feed.fetch_slab();
+      if (kReadAhead) feed.read(0);
 #pragma unroll 1
-      for (int chunk = 0; chunk < kRankSteps / kChunkSteps; chunk++)
-        multiply_chunk<kChunkSteps>(sums, fragments, feed, engine, kChunks - 1 - chunk);
-      multiply_chunk<kRankSteps % kChunkSteps>(sums, fragments, feed, engine, 0);
+      for (int slab = 0; slab < kRankSteps / kSlabSteps; slab++)
+        multiply_slab<kSlabSteps>(sums, fragments, feed, engine, kSlabs - 1 - slab);
+      multiply_slab<kRankSteps % kSlabSteps>(sums, fragments, feed, engine, 0);
 
+      const bool inside = tile.first_feature + kFeatures <= weight.features && tile.first_token + kTokens <= operands.tokens;
       index += gridDim.x;
       more = kPersistent && index < tiles;
       if (more) {
         tile = Tile(index, weight.features);
         feed.aim(tile);
-        feed.fetch_chunk();
+        feed.fetch_slab();
       }
       epilogue.finish_loading(feed.magnitudes);
       engine.end(sums);
-      write_outputs(epilogue, sums, partials);
+      if (kRanks == 1 && kWholeStores && inside) write_outputs<true>(epilogue, sums, partials);
+      else write_outputs<false>(epilogue, sums, partials);
     }
   }
 }

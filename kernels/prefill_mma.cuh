@@ -3,7 +3,7 @@
 #pragma once
 #include "prefill_weights.cuh"
 
-static_assert(kStages >= 2);
+static_assert(kStages >= 2 && kStageSteps == 1);
 constexpr int kThreads = 32 * kWarps;
 constexpr bool kPersistent = false;
 
@@ -50,7 +50,7 @@ struct Engine {
     }
   }
 
-  DEVICE void retire(int half) { step += half; }
+  DEVICE void retire(bool, bool last_of_stage) { step += last_of_stage; }
   DEVICE void end(Sums&) {}
 
  private:

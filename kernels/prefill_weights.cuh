@@ -19,7 +19,7 @@ constexpr int kFeatures = 16 * kTiles * kWarps;
 constexpr int kLaneFeatures = 2 * kTiles;
 constexpr int kStepBytes = 128;  // of each token: four tensor-core instructions deep
 constexpr int kStepK = kStepBytes / sizeof(Operand);
-constexpr int kChunkK = 256;
+constexpr int kSlabSteps = kSlabK / kStepK;
 constexpr int kTileBytes = kTokens * kStepBytes;
 
 // Every rank takes the same number of steps. Past the last input the activations are zeros.
@@ -60,7 +60,7 @@ struct WeightFeed {
   Words fetched_codes[kBases][kLaneFeatures] = {};
   Scale fetched_scales[kBases][kLaneFeatures] = {};
   float magnitudes[kLaneFeatures];  // powers of two
-  // Read from the patch half a step before they are decoded, which hides the latency.
+  // With kReadAhead, read from the patch half a step before they are decoded.
   Words words[kBases][kLaneFeatures];
   Vector<u32, kLaneFeatures> scales[kBases];
 
@@ -90,7 +90,7 @@ struct WeightFeed {
     }
   }
 
-  DEVICE void fetch_chunk() {
+  DEVICE void fetch_slab() {
     const int rows = next_k < kIn ? weight.features - first_feature : 0;
 #pragma unroll
     for (int base = 0; base < kBases; base++) {
@@ -100,15 +100,15 @@ struct WeightFeed {
 #pragma unroll
       for (int row = 0; row < kLaneFeatures; row++) {
         if (row >= rows) continue;
-        fetched_codes[base][row] = load_codes<4>(codes + row * kRowBytes, kRowBytes - next_k / 4);
+        fetched_codes[base][row] = load_codes(codes + row * kRowBytes, kRowBytes - next_k / 4);
         if constexpr (!kScaleLast) fetched_scales[base][row] = scales[kMatrixScale ? 0 : row * kGroups];
       }
     }
-    next_k += kChunkK;
-    next_codes += kChunkK / 4;
+    next_k += kSlabK;
+    next_codes += kSlabK / 4;
   }
 
-  DEVICE void share_chunk() {
+  DEVICE void share_slab() {
     __syncwarp();
 #pragma unroll
     for (int base = 0; base < kBases; base++) {
@@ -127,7 +127,7 @@ struct WeightFeed {
         if constexpr (!kScaleLast) {
           float scale = to_float(fetched_scales[base][row]);
           // An old scale belongs to another feature, and could overflow at this one's magnitude.
-          if constexpr (kNormalize) scale = next_k - kChunkK < kIn ? scale * (1.f / magnitudes[row]) : 0.f;
+          if constexpr (kNormalize) scale = next_k - kSlabK < kIn ? scale * (1.f / magnitudes[row]) : 0.f;
           pairs[row] = round_pair<Value>(scale, scale);
         }
       }
@@ -136,7 +136,7 @@ struct WeightFeed {
     __syncwarp();
   }
 
-  // `half_step` counts from the start of the chunk.
+  // `half_step` counts from the start of the slab.
   DEVICE void read(int half_step) {
     const int loader = half_step / WeightPatch::kHalves, half = half_step % WeightPatch::kHalves;
 #pragma unroll

@@ -4,6 +4,8 @@
 #include "prefill_weights.cuh"
 
 static_assert(kWarps % 4 == 0 && kStages >= 2);
+// Small tiles share a stage and its barriers, whose cost would otherwise show.
+constexpr int kStageBytes = kStageSteps * kTileBytes;
 constexpr int kThreads = 32 * (kWarps + 4);
 // A block goes on to further tiles, so that their first loads overlap with its stores.
 constexpr bool kPersistent = kRanks == 1;
@@ -44,11 +46,13 @@ struct Engine {
     for (u32 index = blockIdx.x / kRanks; index < tiles; index += gridDim.x / kRanks) {
       const Tile tile(index, features);
 #pragma unroll 1
-      for (int step = 0; step < kRankSteps; step++, advance()) {
+      for (int step = 0; step < kRankSteps; step += kStageSteps, advance()) {
         wait_for_phase(&barriers.drained[slot], parity ^ 1);
-        arrive_expecting(&barriers.filled[slot], kTileBytes);
-        copy_box(ring + slot * kTileBytes, map, tile.k_begin * sizeof(Operand) + step * kStepBytes,
-                 tile.first_token, &barriers.filled[slot]);
+        arrive_expecting(&barriers.filled[slot], kStageBytes);
+#pragma unroll
+        for (int i = 0; i < kStageSteps; i++)
+          copy_box(ring + slot * kStageBytes + i * kTileBytes, map, tile.k_begin * sizeof(Operand) + (step + i) * kStepBytes,
+                   tile.first_token, &barriers.filled[slot]);
       }
     }
   }
@@ -60,9 +64,10 @@ struct Engine {
   // Without the pins the zeroing sinks in among the wgmmas, and ptxas then runs them one at a time.
   DEVICE void begin(Sums& sums, const Operands&, const Tile&) { pin_all(sums); }
 
-  DEVICE void multiply(Sums& sums, const Fragments& fragments, int half) {
-    if (half == 0) wait_for_phase(&barriers.filled[slot], parity);
-    const u32 tile = wgmma_address(ring) + slot * (kTileBytes / 16) + half * (kStepBytes / 32);
+  // `half_step` counts from the start of the stage.
+  DEVICE void multiply(Sums& sums, const Fragments& fragments, int half_step) {
+    if (half_step == 0) wait_for_phase(&barriers.filled[slot], parity);
+    const u32 tile = wgmma_address(ring) + slot * (kStageBytes / 16) + (half_step / 2 * kTileBytes + half_step % 2 * kStepBytes / 2) / 16;
     wgmma_fence();
 #pragma unroll
     for (int slice = 0; slice < 2; slice++)
@@ -72,11 +77,10 @@ struct Engine {
   }
 
   // Returns once the half step before this one is done, so that its fragments may be overwritten.
-  DEVICE void retire(int half) {
+  DEVICE void retire(bool first_of_stage, bool last_of_stage) {
     wgmma_wait<1>();
-    if (half == 0) {
-      release_previous();
-    } else {
+    if (first_of_stage) release_previous();
+    if (last_of_stage) {
       previous_slot = slot;
       advance();
     }

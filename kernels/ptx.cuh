@@ -74,14 +74,10 @@ DEVICE void prefetch_to_l2(const void* global, int bytes) {
 // ---- Loads ----
 
 // For data that is read once. The neighbouring warp wants the rest of the 128-byte line.
-template <int kWords> DEVICE Vector<u32, kWords> load_streaming(const void* global) {
-  Vector<u32, kWords> words;
-  if constexpr (kWords == 4)
-    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(global));
-  else
-    asm volatile("ld.global.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"
-                 : "=r"(words[0]), "=r"(words[1]) : "l"(global));
+DEVICE Words load_streaming(const void* global) {
+  Words words;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(global));
   return words;
 }
 
@@ -102,13 +98,6 @@ template <int kPending> DEVICE void wait_for_copies() {
 }
 
 // Lanes 8m to 8m + 7 name the 16-byte rows of matrix m. Lane 4g + t gets word t of each row g.
-DEVICE Vector<u32, 2> load_two_matrices(const void* row) {
-  Vector<u32, 2> words;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-               : "=r"(words[0]), "=r"(words[1]) : "r"(shared_address(row)) : "memory");
-  return words;
-}
-
 DEVICE Words load_four_matrices(const void* row) {
   Words words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

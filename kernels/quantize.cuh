@@ -62,20 +62,21 @@ template <class Rounded> DEVICE void store_rounded(u8* to, const ValuePiece& x, 
   }
 }
 
-// Rounds kTokens tokens, padded with zeros to kLength, with a team of threads for each.
-template <class Rounded, int kTokens, int kLength, int kThreads>
+// Rounds kTokens tokens, padded with zeros to kLength, with a team of threads for each. The
+// result has a gap of kGap bytes after every 64 values.
+template <class Rounded, int kTokens, int kLength, int kThreads, int kGap = 0>
 struct Quantizer {
   static constexpr int kTeam = kThreads / kTokens;
   static constexpr int kTeamWarps = ceil_div(kTeam, 32);
   static constexpr int kTurns = ceil_div(kLength, kTeam * kPieceValues);
   // A second read costs a round trip, so values wait in registers if they fit.
   static constexpr bool kKeep = kTurns * sizeof(ValuePiece) <= 256;
-  static_assert(kTeam > 0 && (kTeam & (kTeam - 1)) == 0 && kLength % kPieceValues == 0);
 
   ValuePiece kept[kKeep ? kTurns : 1];
 
   // `maxima` is shared memory for kTokens * kTeamWarps floats.
   DEVICE void run(const u8* x, int tokens, u8* to, int pitch, float* factors, float* maxima) {
+    static_assert(kTeam > 0 && (kTeam & (kTeam - 1)) == 0 && kLength % kPieceValues == 0);
     const int token = threadIdx.x / kTeam, teammate = threadIdx.x % kTeam;
     const u8* from = x + u64(token) * kIn * sizeof(Value);
     const int k_end = token < tokens ? kIn : 0;
@@ -99,7 +100,8 @@ struct Quantizer {
       ValuePiece& piece = kept[kKeep ? turn : 0];
       if (!kKeep) piece.load(from, offset_of(turn), k_end);
       if (offset_of(turn) < kLength)
-        store_rounded<Rounded>(to + token * pitch + offset_of(turn) * sizeof(Rounded), piece, rounding);
+        store_rounded<Rounded>(to + token * pitch + offset_of(turn) * sizeof(Rounded) + offset_of(turn) / 64 * kGap,
+                               piece, rounding);
     }
   }
 

@@ -22,8 +22,8 @@ static_assert(sizeof(Shared) <= kSharedBytes);
 
 // One warp's weights for a slab. A lane holds 64 inputs of features quad and quad + 8 of each tile.
 struct SlabWeights {
-  Vector<u32, kLoadWords> codes[kTiles][kBases][2][kLoads];
-  Scale scales[kTiles][kBases][2][kLoads];
+  Words codes[kTiles][kBases][2];
+  Scale scales[kTiles][kBases][2];
 
   const u8* first_codes;
   const Scale* first_scales;
@@ -31,32 +31,24 @@ struct SlabWeights {
 
   DEVICE SlabWeights(const Weight& weight, int first_feature) : features(weight.features) {
     const u64 feature = first_feature + threadIdx.x % 32 / 4;
-    first_codes = weight.codes + feature * kRowBytes + threadIdx.x % 4 * 4 * kLoadWords;
+    first_codes = weight.codes + feature * kRowBytes + threadIdx.x % 4 * 16;
     first_scales = weight.scales + (kMatrixScale ? 0 : feature * kGroups);
     pin(first_codes);
   }
 
   DEVICE void load(u32 k) {
+    const u32 input = k + threadIdx.x % 4 * 64;
+    const u32 group = kIn % kSlabK ? lesser(input / kGroup, kGroups - 1) : input / kGroup;
 #pragma unroll
-    for (int tile = 0; tile < kTiles; tile++)
-#pragma unroll
-      for (int base = 0; base < kBases; base++)
-#pragma unroll
-        for (int i = 0; i < 2 * kLoads; i++) {
-          const int half = i / kLoads, part = i % kLoads, feature = 16 * tile + 8 * half;
-          const u32 input = k + part * kSlabK / kLoads + threadIdx.x % 4 * 16 * kLoadWords;
-          const u64 plane = u64(base) * features;
-          const u8* from = first_codes + k / 4 + plane * kRowBytes + (feature * kRowBytes + part * kSlabK / kLoads / 4);
-          codes[tile][base][half][part] = {};
-          if (kIn % kSlabK == 0 || input < kIn)
-            codes[tile][base][half][part] = load_codes<kLoadWords>(from, kRowBytes - input / 4);
-          if constexpr (kMatrixScale && !kScaleLast) {
-            scales[tile][base][half][part] = first_scales[base];
-          } else if constexpr (!kScaleLast) {
-            const u32 group = kIn % kSlabK ? lesser(input / kGroup, kGroups - 1) : input / kGroup;
-            scales[tile][base][half][part] = (first_scales + group + plane * kGroups)[feature * kGroups];
-          }
-        }
+    for (int i = 0; i < kTiles * kBases * 2; i++) {
+      const int tile = i / 2 / kBases, base = i / 2 % kBases, half = i % 2, feature = 16 * tile + 8 * half;
+      const u64 plane = u64(base) * features;
+      codes[tile][base][half] = {};
+      if (kIn % kSlabK == 0 || input < kIn)
+        codes[tile][base][half] = load_codes(first_codes + k / 4 + plane * kRowBytes + feature * kRowBytes, kRowBytes - input / 4);
+      if constexpr (!kScaleLast)
+        scales[tile][base][half] = kMatrixScale ? first_scales[base] : (first_scales + group + plane * kGroups)[feature * kGroups];
+    }
   }
 
   DEVICE void multiply(float (&totals)[kTiles][2], const Words (&token)[4], float unit) const {
@@ -64,27 +56,39 @@ struct SlabWeights {
     for (int tile = 0; tile < kTiles; tile++) {
       float scaled[2] = {};
 #pragma unroll
-      for (int i = 0; i < kBases * kLoads; i++) {
-        const int base = i / kLoads, part = i % kLoads;
-        int sums[4] = {};
+      for (int base = 0; base < kBases; base++) {
+        const Words upper = traded(codes[tile][base][0]), lower = traded(codes[tile][base][1]);
+        int sums[kParts][4] = {};
 #pragma unroll
-        for (int word = 0; word < kLoadWords; word++) {
-          const u32 upper = recode(codes[tile][base][0][part][word]), lower = recode(codes[tile][base][1][part][word]);
-          const Words& b = token[part * kLoadWords + word];
+        for (int word = 0; word < 4; word++) {
+          const u32 a = recode(upper[word]), b = recode(lower[word]);
 #pragma unroll
           for (int j = 0; j < 4; j += 2)
-            mma<Int8>(sums, {pick_bytes(upper, j), pick_bytes(lower, j), pick_bytes(upper, j + 1), pick_bytes(lower, j + 1)},
-                      b[j], b[j + 1]);
+            mma<Int8>(sums[word / kPartWords], {pick_bytes(a, j), pick_bytes(b, j), pick_bytes(a, j + 1), pick_bytes(b, j + 1)},
+                      token[word][j], token[word][j + 1]);
         }
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-          const float sum = float(kInt8 ? sums[2 * half] : sums[2 * half] + 256 * sums[2 * half + 1]);
-          scaled[half] = kScaleLast ? sum : fmaf(sum, to_float(scales[tile][base][half][part]), scaled[half]);
+        for (int i = 0; i < 2 * kParts; i++) {
+          const int half = i % 2, part = i / 2;
+          const int* digits = &sums[part][2 * half];
+          const float sum = float(kInt8 ? digits[0] : digits[0] + 256 * digits[1]);
+          float scale = kScaleLast ? 1.f : to_float(scales[tile][base][half]);
+          if constexpr (kParts == 2) scale = __shfl_sync(~0u, scale, threadIdx.x % 32 / 2 * 2 + part);
+          scaled[half] = kScaleLast ? sum : fmaf(sum, scale, scaled[half]);
         }
       }
 #pragma unroll
       for (int half = 0; half < 2; half++) totals[tile][half] = fmaf(scaled[half], unit, totals[tile][half]);
     }
+  }
+
+ private:
+  // Afterwards both lanes of a pair hold two words of the even lane's, then two of the odd lane's.
+  DEVICE static Words traded(const Words& own) {
+    if constexpr (kParts == 1) return own;
+    const bool odd = threadIdx.x % 2;
+    const u32 first = __shfl_xor_sync(~0u, odd ? own[0] : own[2], 1), second = __shfl_xor_sync(~0u, odd ? own[1] : own[3], 1);
+    return {odd ? first : own[0], odd ? second : own[1], odd ? own[2] : first, odd ? own[3] : second};
   }
 };
 

@@ -13,10 +13,10 @@
 #pragma once
 #include "quantize.cuh"
 
-constexpr int kSlabK = 256;
 constexpr int kDigits = kInt8 ? 1 : 4;
-// A pair of lanes must stay inside a group, so groups of 64 take a slab in two loads a lane.
-constexpr int kLoadWords = kGroups > 1 && kGroup % 128 ? 2 : 4, kLoads = 4 / kLoadWords;
+// A pair of lanes must stay inside a group. Where its 128 inputs may span two, the lanes trade
+// words and go through them in two parts.
+constexpr int kParts = kGroups > 1 && kGroup % 128 ? 2 : 1, kPartWords = 4 / kParts;
 // How often the lanes of a quad, between them, count each product.
 constexpr int kRepeats = (kGroups == 1 ? 2 : 1) * (kInt8 ? 2 : 1);
 
@@ -105,7 +105,8 @@ struct Slab {
  private:
   DEVICE Vector<u32, 2>& place(int digit) {
     const int index = threadIdx.x % 32 / 2;  // of the word of codes in the slab
-    const int member = index / kLoadWords % 4, word = index / (4 * kLoadWords) * kLoadWords + index % kLoadWords;
+    const int member = kParts == 1 ? index / 4 : index / 8 * 2 + index / 2 % 2;
+    const int word = kParts == 1 ? index % 4 : index / 4 % 2 * 2 + index % 2;
     return at<Vector<u32, 2>>(&words[digit][4 * word + member][threadIdx.x % 2 * 2]);
   }
 };

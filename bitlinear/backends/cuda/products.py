@@ -15,7 +15,6 @@ _OPERANDS = "QQQi4xQQQi4x"
 _TENSOR_MAP = "128s"
 _ALIGNMENT = 16
 _REMEMBERED_ROW_COUNTS = 4096
-_UNPACK_SCRATCH_BYTES = 64 << 20
 
 
 def planned(problem: Problem, device: Device, may_unpack: bool) -> Product:
@@ -129,7 +128,7 @@ def _tiled(variant: Tiled, problem: Problem, device: Device) -> Product:
 def _unpack_then_matmul(variant: Unpack, problem: Problem, device: Device) -> Product:
     launch = device.load(kernel_of(variant, problem))
     features, width = problem.out_features, problem.in_features
-    most = max(_UNPACK_SCRATCH_BYTES // (width * problem.dtype.itemsize), 1)
+    most = max((variant.scratch_mib << 20) // (width * problem.dtype.itemsize), 1)
     # Even slices of whole cuBLAS tiles.
     step = min(round_up(ceil_div(features, ceil_div(features, most)), 128), most, features)
     scale_bytes = 0 if problem.group_size == "matrix" else problem.groups * problem.scale_dtype.itemsize

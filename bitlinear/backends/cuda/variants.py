@@ -8,6 +8,8 @@ import torch
 from bitlinear.backends.base import Problem
 from bitlinear.packing import ceil_div
 
+SLAB = 256  # inputs that a warp loads at once
+
 C_TYPES = {
     torch.float16: "Half",
     torch.bfloat16: "BFloat16",
@@ -107,7 +109,6 @@ class Vector(Tiled):
     """See kernels/vector.cu. Takes one token, and a weight of at least `features` rows."""
 
     family: ClassVar[str] = "vector"
-    SLAB: ClassVar[int] = 256
 
     warps: int
     early: bool = False
@@ -137,7 +138,6 @@ class Decode(Tiled):
     stages: int
     warps_n: int
     warps_k: int
-    run: int
     quantize_here: bool
 
     @property
@@ -152,29 +152,19 @@ class Decode(Tiled):
 
     def rank_k(self, problem: Problem) -> int:
         """The inputs that fall to one block."""
-        return round_up(ceil_div(problem.in_features, self.ranks), 64 * self.run)
+        return round_up(ceil_div(problem.in_features, self.ranks), SLAB)
 
     def shared_bytes(self, problem: Problem) -> int:
-        stage_k, rank_k = 64 * self.run * self.warps_k, self.rank_k(problem)
-        row_bytes = (stage_k // 64 | 1) * 16
-        if not scale_comes_last(problem):
-            groups = 1 if problem.groups == 1 else ceil_div(stage_k, group_width(problem)) + 1
-            row_bytes += 4 * ((groups if problem.scale_dtype.itemsize == 4 else groups // 2 + 1) | 1)
-        stage = problem.bases * self.features * row_bytes
-        slots = min(self.stages, ceil_div(rank_k, stage_k))
-        if self.quantize_here:
-            inputs = slots * stage + self._token_bytes(problem, rank_k)
-        else:
-            inputs = slots * (stage + self._token_bytes(problem, stage_k))
+        stage_k, rank_k = SLAB * self.warps_k, self.rank_k(problem)
+        slots = 1 if self.quantize_here else min(self.stages, ceil_div(rank_k, stage_k))
+        size = 1 if problem.activations == "int8" else problem.dtype.itemsize
+        pitch = (rank_k if self.quantize_here else stage_k) // 64 * (64 * size + 16) + 64
+        inputs = slots * self.tokens * pitch
         cells = self.features // 16 * ceil_div(self.tokens, 8)
         partials = self._partial_sum_bytes(self.warps_k, cells)
         reuses_ring = self.ranks == 1 and partials > 8192
         working = max(inputs, partials) if reuses_ring else inputs + partials
         return working + 8 * self.features + 256
-
-    def _token_bytes(self, problem: Problem, inputs: int) -> int:
-        size, padding = (1, 64) if problem.activations == "int8" else (problem.dtype.itemsize, 16)
-        return self.tokens * (round_up(inputs * size, 128) + padding)
 
 
 @dataclass(frozen=True)
@@ -187,6 +177,8 @@ class Prefill(Tiled):
     stages: int
     warps: int  # that multiply; wgmma has four more that feed them
     wgmma: bool
+    stage_steps: int = 1
+    read_ahead: bool = True
 
     @property
     def features(self) -> int:
@@ -209,7 +201,7 @@ class Prefill(Tiled):
         return self.operand(problem) if problem.activations == "int8" else None
 
     def shared_bytes(self, problem: Problem) -> int:
-        ring = self.stages * self.tokens * self.STEP_BYTES
+        ring = self.stages * self.stage_steps * self.tokens * self.STEP_BYTES
         cells = self.warps * self.tokens // 8
         partials = self._partial_sum_bytes(1, cells, self.tiles) if self.ranks > 1 else 16
         codes = problem.bases * 2 * self.tiles * 64 * (8 * self.operand(problem).itemsize + 2)
@@ -263,6 +255,7 @@ class Unpack(Variant):
 
     family: ClassVar[str] = "unpack"
 
+    scratch_mib: int = 64
     threads: int = 256
     features_each: int = 4  # for each thread, so that several loads are in flight
 

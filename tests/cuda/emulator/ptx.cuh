@@ -35,9 +35,9 @@ inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
 inline void prefetch_to_l2(const void* global, int bytes) { require(u64(global) % 16 == 0 && bytes % 16 == 0, "prefetch alignment"); }
 
-template <int kWords> Vector<u32, kWords> load_streaming(const void* global) {
-  require(u64(global) % (4 * kWords) == 0, "load alignment");
-  return at<Vector<u32, kWords>>(global);
+inline Words load_streaming(const void* global) {
+  require(u64(global) % 16 == 0, "load alignment");
+  return at<Words>(global);
 }
 
 template <int kBytes> void copy_async(void* shared, const void* global, int valid) {
@@ -52,16 +52,14 @@ template <int kBytes> void copy_async(void* shared, const void* global, int vali
 inline void commit_copies() { self->copies.commit(); }
 template <int kPending> void wait_for_copies() { self->copies.wait(kPending); }
 
-template <int kCount> Vector<u32, kCount> load_matrices(const void* row) {
+inline Words load_four_matrices(const void* row) {
   require(u64(row) % 16 == 0 && self->block->holds(row, 16), "ldmatrix address");
   const auto rows = exchange(static_cast<const u32*>(row));
-  Vector<u32, kCount> words;
-  for (int i = 0; i < kCount; i++) words[i] = rows[8 * i + lane() / 4][lane() % 4];
+  Words words;
+  for (int i = 0; i < 4; i++) words[i] = rows[8 * i + lane() / 4][lane() % 4];
   __syncwarp();
   return words;
 }
-inline Vector<u32, 2> load_two_matrices(const void* row) { return load_matrices<2>(row); }
-inline Words load_four_matrices(const void* row) { return load_matrices<4>(row); }
 
 // The rows quad and quad + 8 of an A operand, as eight words each.
 struct OperandRows {
