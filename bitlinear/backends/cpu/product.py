@@ -59,7 +59,8 @@ class CpuProduct:
         panel_bytes = blocked.panel_bytes(self._math, self._blocks)
         slices = list(row_slices(ceil_div(rows, lanes), panel_bytes, _MAX_PANEL_BYTES))
         panels = _Memory(slices[0].stop * panel_bytes)
-        fill_team = threads.team_size(rows * self._blocks * _FILL_DOTS_PER_BLOCK)
+        # Other threads can only take the panels after the first.
+        fill_team = threads.team_size((rows - lanes) * self._blocks * _FILL_DOTS_PER_BLOCK)
         for some in slices:
             top, bottom = some.start * lanes, min(some.stop * lanes, rows)
             x_slice = x + top * problem.in_features * problem.dtype.itemsize
