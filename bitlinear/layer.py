@@ -10,6 +10,7 @@ from bitlinear import crosscheck, operators
 from bitlinear.backends.base import Activations, BackendChoice
 from bitlinear.backends.dispatch import Settings
 from bitlinear.fitting import pack
+from bitlinear.offloading import offload_packed_weight
 from bitlinear.packing import GroupSize, PackedTensor
 from bitlinear.transforms import InputTransform
 from bitlinear.weight_view import READ_ONLY, WeightView
@@ -154,6 +155,8 @@ class BitLinear(nn.Module):
         if name == "weight":
             raise AttributeError(READ_ONLY)
         super().__setattr__(name, value)
+        if name == "_hf_hook":
+            offload_packed_weight(self, value)
 
     def extra_repr(self) -> str:
         return (

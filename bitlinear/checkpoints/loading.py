@@ -1,22 +1,26 @@
 """load, load_into and load_tokenizer."""
 
+import tempfile
 import warnings
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from bitlinear.backends.base import Activations
+from bitlinear.checkpoints import gguf_file
 from bitlinear.checkpoints.extras import require
-from bitlinear.checkpoints.files import read_json
+from bitlinear.checkpoints.files import CONFIG_NAME, read_json
 from bitlinear.checkpoints.filling import fill
+from bitlinear.checkpoints.folders import copy_companions, copy_plain, marked_encoding
 from bitlinear.checkpoints.manifest import LayerRecord
 from bitlinear.checkpoints.matching import Match, match
-from bitlinear.checkpoints.readers import find_weights, gguf_file, open_checkpoint
+from bitlinear.checkpoints.readers import open_checkpoint
 from bitlinear.checkpoints.registration import adopt
 from bitlinear.checkpoints.skeleton import UnknownArchitecture, build_skeleton
-from bitlinear.checkpoints.sources import Source
+from bitlinear.checkpoints.sources import Source, find_weights
 from bitlinear.checkpoints.stored import MODEL_DTYPES, Checkpoint, StoredLayer, some_of
 from bitlinear.fitting import pack_if_exact
 from bitlinear.layer import check_choice
@@ -74,7 +78,8 @@ def load_into(
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     place = _check_options(device, activations)
-    _fill_from(model, open_checkpoint(folder), place, activations)
+    uncompiled = getattr(model, "_orig_mod", model)
+    _fill_from(uncompiled, open_checkpoint(folder), place, activations)
     return model
 
 
@@ -90,7 +95,13 @@ def load_tokenizer(source: Source) -> Any:
     # Given no files, transformers makes up a tokenizer with an empty vocabulary.
     if not any(next(folder.glob(name), None) for name in ("tokenizer*", "vocab*", "*.model")):
         raise ValueError(f"{source} has no tokenizer")
-    return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    if not any(marked_encoding(path) for path in folder.iterdir() if path.is_file()):
+        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    with tempfile.TemporaryDirectory() as plain:
+        copy_companions(folder, Path(plain))
+        if (folder / CONFIG_NAME).is_file():
+            copy_plain(folder / CONFIG_NAME, Path(plain, CONFIG_NAME))
+        return transformers.AutoTokenizer.from_pretrained(plain, trust_remote_code=False)
 
 
 def _check_options(device: Device | None, activations: Activations | None) -> torch.device | None:

@@ -1,10 +1,8 @@
 """Packing a checkpoint into our format, one tensor at a time."""
 
-import codecs
 import math
 import os
 import re
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,11 +13,14 @@ import torch
 from tqdm import tqdm
 
 from bitlinear.backends.base import Activations
+from bitlinear.checkpoints import gguf_file
+from bitlinear.checkpoints.folders import copy_companions
 from bitlinear.checkpoints.loading import Device, load_tokenizer, usable_device
 from bitlinear.checkpoints.manifest import LayerRecord
 from bitlinear.checkpoints.planning import FloatLayer, Plan, plan_packing
-from bitlinear.checkpoints.readers import find_weights, gguf_file, open_checkpoint
-from bitlinear.checkpoints.sources import Source, companions, locate
+from bitlinear.checkpoints.readers import open_checkpoint
+from bitlinear.checkpoints.saving import write_tokenizer
+from bitlinear.checkpoints.sources import Source, find_weights, locate
 from bitlinear.checkpoints.staging import PARTIAL, staged
 from bitlinear.checkpoints.stored import (
     MODEL_DTYPES,
@@ -38,11 +39,6 @@ _OTHER_MODELS_FILES = re.compile(
     r"(generation|tokenizer|\w*processor)_config\.json|(tokenizer|vocab|merges|chat_template)\.\w+"
     r"|(special_tokens_map|added_tokens|modules)\.json"
 )
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def pack_checkpoint(
@@ -123,25 +119,13 @@ def carry_over(source: Path, folder: Path) -> list[str]:
     path, weights = find_weights(source)
     if gguf_file.is_gguf(weights):
         try:
-            load_tokenizer(weights).save_pretrained(folder)
+            tokenizer = load_tokenizer(weights)
         except (ValueError, ImportError) as error:
             return [f"no tokenizer was written: {error}"]
+        write_tokenizer(tokenizer, folder)
     elif path.is_dir():
-        _copy_companions(path, folder)
+        copy_companions(path, folder)
     return []
-
-
-def _copy_companions(source: Path, folder: Path) -> None:
-    for path in companions(source):
-        target = folder / path.relative_to(source)
-        target.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, target)
-        if path.suffix in (".json", ".jinja"):
-            # transformers cannot read a file that starts with a byte order mark.
-            content = target.read_bytes()
-            for mark, encoding in _BYTE_ORDER_MARKS.items():
-                if content.startswith(mark):
-                    target.write_bytes(content.decode(encoding).encode())
 
 
 def _check_apart(source: Path, out: Path) -> None:

@@ -6,7 +6,7 @@ as parameters. It becomes a BitLinear, with its values checked, when they are do
 """
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from bitlinear.checkpoints.skeleton import planned_dtypes
 from bitlinear.checkpoints.stored import StoredTensor, some_of
 from bitlinear.fitting import DEFAULT_BASES, DEFAULT_GROUP_SIZE, pack, relative_error
 from bitlinear.layer import BitLinear
+from bitlinear.offloading import offloading_hooks
 from bitlinear.packing import PackedTensor
 from bitlinear.swap import (
     Format,
@@ -56,8 +57,7 @@ class _Loading:
                     input_transform=getattr(module, "input_transform", None),
                     dtype=self.dtypes[f"{name}.weight"],
                 )
-            _hand_over_hook(module, layers[name], codes, name)
-            replace_module(self.model, [name], layers[name])
+                _replace(self.model, name, layers[name])
         for name, first in self.same_as.items():
             if first in layers:
                 self.model.set_submodule(name, layers[first])
@@ -186,6 +186,22 @@ class PackingLoading(_Loading):
             warnings.warn(message, stacklevel=6)
 
 
+def _replace(model: nn.Module, name: str, layer: BitLinear) -> None:
+    """Put `layer` in, and have it offloaded if the module that it replaces was."""
+    hooks = offloading_hooks(getattr(model.get_submodule(name), "_hf_hook", None))
+    homes = [hook.original_devices["scales"] for hook in hooks]
+    for hook in hooks:
+        hook.offload_buffers = True  # or it would try to move them to the GPU now
+    replace_module(model, [name], layer)
+    packed = layer.packed
+    for hook, home in zip(hooks, homes, strict=True):
+        # Where the tensors return to if the hook is removed.
+        hook.original_devices = dict.fromkeys(hook.original_devices, home)
+        scales = hook.weights_map["scales"].to(packed.scales.dtype)
+        # Built only for its check of the values, which the layer on the meta device has not had.
+        PackedTensor(hook.weights_map["codes"], scales, packed.shape, packed.group_size)
+
+
 def _prepare(
     module: Any, layer: str, record: LayerRecord, tensors: dict[str, StoredTensor]
 ) -> None:
@@ -213,37 +229,3 @@ def _stop_expecting(module: nn.Module, name: str) -> None:
     if (parameter := module._parameters.pop(name, None)) is not None:
         vars(module)[name] = torch.empty_like(parameter, device="meta")
     module._is_hf_initialized = True  # type: ignore[assignment]
-
-
-def _hand_over_hook(module: Any, layer: BitLinear, codes: str, name: str) -> None:
-    """Have accelerate's hook offload the layer's buffers as it did the module's parameters."""
-    hook = getattr(module, "_hf_hook", None)
-    for part in getattr(hook, "hooks", [hook]):
-        if part is None or not getattr(part, "offload", False):
-            continue
-        part.offload_buffers = True
-        part.weights_map = weights = _CodesByEitherName(part.weights_map, codes)
-        record = LayerRecord.of(layer)
-        with about(f"layer {name}"):
-            PackedTensor(
-                weights["codes"],
-                weights["scales"].to(layer.scales.dtype),
-                record.shape,
-                record.group_size,
-            )
-
-
-class _CodesByEitherName(Mapping[str, torch.Tensor]):
-    """A BitLinear's codes are `codes` as an attribute and `weight` in its state dict."""
-
-    def __init__(self, weights: Mapping[str, torch.Tensor], stored_name: str) -> None:
-        self._weights, self._stored_name = weights, stored_name
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return self._weights[self._stored_name if name in ("codes", "weight") else name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._weights)
-
-    def __len__(self) -> int:
-        return len(self._weights)

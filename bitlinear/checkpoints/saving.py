@@ -18,6 +18,7 @@ from bitlinear.checkpoints.staging import staged, weight_files
 from bitlinear.checkpoints.stored import cast, dtype_name, some_of
 from bitlinear.checkpoints.writer import FolderWriter
 from bitlinear.layer import BitLinear
+from bitlinear.offloading import offloading_hooks
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str], tokenizer: Any = None) -> None:
@@ -33,7 +34,17 @@ def save(model: nn.Module, folder: str | os.PathLike[str], tokenizer: Any = None
     with staged(folder) as staging:
         write_model(model, staging)
         if tokenizer is not None:
-            tokenizer.save_pretrained(staging)
+            write_tokenizer(tokenizer, staging)
+
+
+def write_tokenizer(tokenizer: Any, folder: Path) -> None:
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:
+        # How the tokenizers library reports a full disk.
+        if type(error) is not Exception:
+            raise
+        raise OSError(f"cannot write the tokenizer: {error}") from error
 
 
 def write_model(model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
@@ -117,10 +128,8 @@ def _values(model: nn.Module, key: str, tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_meta:
         return tensor.detach()
     owner, _, attribute = key.rpartition(".")
-    hook = getattr(model.get_submodule(owner), "_hf_hook", None)
-    for part in getattr(hook, "hooks", [hook]):
-        if getattr(part, "offload", False):
-            return part.weights_map[attribute].to("cpu", tensor.dtype)  # type: ignore[union-attr]
+    for hook in offloading_hooks(getattr(model.get_submodule(owner), "_hf_hook", None)):
+        return hook.weights_map[attribute].to("cpu", tensor.dtype)
     raise ValueError(f"{key} is on the meta device and has no values to save")
 
 

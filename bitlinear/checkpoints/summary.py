@@ -7,7 +7,7 @@ from typing import Any
 
 from bitlinear.checkpoints.planning import plan_packing
 from bitlinear.checkpoints.readers import native, read_headers
-from bitlinear.checkpoints.sources import Source
+from bitlinear.checkpoints.sources import Source, locate_headers
 from bitlinear.checkpoints.stored import Checkpoint, StoredLayer, dtype_name
 from bitlinear.packing import GroupSize
 from bitlinear.tables import format_table
@@ -91,7 +91,8 @@ class Summary:
 
 
 def summarise(source: Source) -> Summary:
-    checkpoint = read_headers(source)
+    with locate_headers(source) as path:
+        checkpoint = read_headers(path)
     layers = [_ternary_layer(name, layer) for name, layer in checkpoint.layers.items()]
     others = checkpoint.tensors
     lossless: bool | None = False

@@ -99,6 +99,8 @@ def snapshot(folder):
 
 
 def command(*arguments):
+    if arguments[0] == "pack" and "--device" not in arguments:
+        arguments += ("--device", "cpu")
     return main([str(argument) for argument in arguments])
 
 

@@ -150,9 +150,15 @@ def test_a_config_cannot_name_a_kernel_to_fetch(sharded):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_json_as_windows_saves_it(sharded, encoding):
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"?": 0, "é": 1}, unk_token="?"))
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(sharded)
     expected = bitlinear.load(sharded)
     for path in sharded.glob("*.json"):
-        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+        path.write_text(path.read_text("utf-8"), encoding=encoding, newline="\r\n")
+    assert bitlinear.load_tokenizer(sharded)("é").input_ids == [1]
     assert_same_state(bitlinear.load(sharded), expected)
     assert command("pack", sharded, sharded.parent / "out") == 0
     assert_same_state(type(expected).from_pretrained(sharded.parent / "out"), expected)

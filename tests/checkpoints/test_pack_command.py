@@ -26,7 +26,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import bitlinear
-from bitlinear.checkpoints import files, packer
+from bitlinear.checkpoints import files, hub, packer
 
 transformers = pytest.importorskip("transformers")
 
@@ -59,6 +59,15 @@ def test_options_and_report(source, tmp_path, capsys):
         assert report[key] == described[key], key
     printed = capsys.readouterr()
     assert "Fitted, with some loss" in printed.out and "Packing: 100%" in printed.err
+
+
+def test_fitting_on_a_device(source, tmp_path, device):
+    report = report_of("pack", source, tmp_path / "out", "--device", device, tmp_path=tmp_path)
+    original, loaded = load_file(source / "model.safetensors"), bitlinear.load(tmp_path / "out")
+    for layer in report["converted"]:
+        weight = loaded.get_submodule(layer["name"]).packed.unpack()
+        error = distance(weight, original[f"{layer['name']}.weight"])
+        assert error == pytest.approx(layer["error"], rel=1e-3) and error < 0.06
 
 
 def test_it_says_which_job_it_did(tmp_path, capsys):
@@ -291,6 +300,13 @@ def test_inspect_reads_no_values(source, tmp_path, monkeypatch, capsys):
         assert report["bits_per_weight"] == pytest.approx(bits)
         assert [layer["bases"] for layer in report["layers"]] == [bases] * 7
         assert UP_PROJ in capsys.readouterr().out
+
+
+@pytest.mark.hub
+def test_inspect_downloads_no_weights(tmp_path, monkeypatch):
+    monkeypatch.delattr(hub, "download")
+    report = report_of("inspect", "openai-community/gpt2", tmp_path=tmp_path)
+    assert len(report["layers"]) == 48 and report["layers"][0]["shape"] == [2304, 768]
 
 
 @pytest.mark.hub

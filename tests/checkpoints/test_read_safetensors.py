@@ -73,7 +73,7 @@ def test_golden_samples(sample, tmp_path):
         AUTO | {"use_rms_norm": True},
         {"modules_to_not_convert": ["lm_head", "o_proj"]},
         ONLINE | {"modules_to_not_convert": ["down_proj"], "use_rms_norm": False},
-        ONLINE | {"modules_to_not_convert": [r"model\.layers\.\d\.mlp", "lm_head", "model.la"]},
+        ONLINE | {"modules_to_not_convert": [r"model\.layers\.\d\.mlp", "lm_head"]},
     ],
     ids=str,
 )

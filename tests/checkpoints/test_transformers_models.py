@@ -224,6 +224,33 @@ def test_disk_offload(packed, packing, tmp_path):
         assert_same_state(bitlinear.load(tmp_path / name), model)
 
 
+@pytest.mark.parametrize(
+    "route", ["cpu_offload", "with buffers", "disk_offload", "dispatch", "hook"]
+)
+def test_accelerate_offloads_a_loaded_model(packed, tmp_path, device, route):
+    accelerate = pytest.importorskip("accelerate")
+    model, folder = packed
+    loaded = bitlinear.load(folder)
+    if route == "dispatch":
+        here = device.index if device.type == "cuda" else "cpu"
+        places = {"model": "cpu" if device.type == "cuda" else "disk", "lm_head": here}
+        accelerate.dispatch_model(loaded, places, offload_dir=tmp_path / "offload")
+    elif route == "disk_offload":
+        accelerate.disk_offload(loaded, tmp_path / "offload", device)
+    elif route == "hook":
+        accelerate.hooks.attach_align_device_hook(loaded, device, offload=True)
+        loaded.model.rotary_emb.to(device)
+    else:
+        accelerate.cpu_offload(loaded, device, offload_buffers=route == "with buffers")
+    with torch.no_grad():
+        assert distance(loaded(IDS.to(device)).logits.cpu(), logits(model)) < 1e-4
+    assert all(m.codes.is_meta and m.scales.is_meta for m in packed_layers(loaded).values())
+    bitlinear.save(loaded, tmp_path / "again")
+    assert_same_state(bitlinear.load(tmp_path / "again"), model)
+    accelerate.hooks.remove_hook_from_submodules(loaded)
+    assert_same_state(loaded.cpu(), model)
+
+
 def test_offloaded_codes_are_validated_too(packed):
     edit_tensors(packed[1], lambda t: t["model.layers.1.mlp.up_proj.weight"].fill_(255))
     with pytest.raises(ValueError, match=r"layers\.1\.mlp\.up_proj.*invalid bit pair"):
@@ -260,6 +287,8 @@ def test_cpu_offload_keeps_packed_weights_off_the_gpu(packed, packing):
         assert places == {"meta" if ".1." in name else "cuda"}
         if ".1." in name:
             assert layer._hf_hook.weights_map["codes"].device.type == "cpu"
+    pytest.importorskip("accelerate").hooks.remove_hook_from_submodules(loaded)
+    assert loaded.model.layers[1].mlp.up_proj.codes.device.type == "cpu"
 
 
 NEW_PROCESS = """

@@ -1,14 +1,13 @@
 """One reader a format. Each turns headers into a Checkpoint, under transformers' tensor names."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from bitlinear.checkpoints import files
+from bitlinear.checkpoints import files, gguf_file
 from bitlinear.checkpoints.manifest import QUANT_METHOD, Manifest
-from bitlinear.checkpoints.readers import bitnet, cortex, gguf_file, gguf_model, native
-from bitlinear.checkpoints.sources import PICKLE_SUFFIXES, Source, choose_weights, locate, pickled
+from bitlinear.checkpoints.readers import bitnet, cortex, gguf_model, native
+from bitlinear.checkpoints.sources import Source, find_weights
 from bitlinear.checkpoints.stored import Checkpoint, StoredTensor, some_of
 
 FLOAT_FORMAT = "float safetensors"
@@ -18,7 +17,7 @@ _QUANTIZED_DTYPES = (torch.uint8, torch.int8, torch.float8_e4m3fn, torch.float8_
 
 def open_checkpoint(source: Source) -> Checkpoint:
     """Read the headers of a file, a folder or a hub id. Refuses what cannot be held exactly."""
-    checkpoint = read_headers(source)
+    checkpoint = _open(source, headers_only=False)
     if refusals := checkpoint.refusals:
         others = f" ({len(refusals) - 1} more like this)" if len(refusals) > 1 else ""
         raise ValueError(f"cannot read {source} without loss: {refusals[0]}{others}")
@@ -26,9 +25,14 @@ def open_checkpoint(source: Source) -> Checkpoint:
 
 
 def read_headers(source: Source) -> Checkpoint:
+    """For describing a checkpoint: this reads no tensor, and leaves `refusals` to the caller."""
+    return _open(source, headers_only=True)
+
+
+def _open(source: Source, headers_only: bool) -> Checkpoint:
     path, weights = find_weights(source)
     if gguf_file.is_gguf(weights):
-        checkpoint = gguf_model.read(gguf_file.open_gguf(weights))
+        checkpoint = gguf_model.read(gguf_file.open_gguf(weights), headers_only)
         checkpoint.path = weights
         return checkpoint
     config = path / files.CONFIG_NAME
@@ -39,22 +43,6 @@ def read_headers(source: Source) -> Checkpoint:
     )
     checkpoint.path = path
     return checkpoint
-
-
-def find_weights(source: Source) -> tuple[Path, Path]:
-    """The checkpoint's folder, or its file if that stands alone, and the file to open first."""
-    path = locate(source)
-    if path.is_dir():
-        return path, path / choose_weights((entry.name for entry in path.iterdir()), path)
-    if not path.is_file():
-        raise ValueError(f"{path} is neither a file nor a folder")
-    if path.suffix in PICKLE_SUFFIXES and not gguf_file.is_gguf(path):
-        raise pickled(path)
-    if path.name == files.CONFIG_NAME:
-        return find_weights(path.parent)
-    is_whole_model = path.name in (files.WEIGHTS_NAME, files.INDEX_NAME)
-    has_config = (path.parent / files.CONFIG_NAME).is_file()
-    return path.parent if is_whole_model and has_config else path, path
 
 
 def _read_safetensors(config: dict[str, Any], tensors: dict[str, StoredTensor]) -> Checkpoint:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from bitlinear.checkpoints.readers.gguf_file import GgufFile
+from bitlinear.checkpoints.gguf_file import GgufFile
 
 
 class Architecture(NamedTuple):
@@ -29,7 +29,6 @@ _SIZES = {
     "num_hidden_layers": "block_count",
     "intermediate_size": "feed_forward_length",
     "num_attention_heads": "attention.head_count",
-    "max_position_embeddings": "context_length",
 }
 _SPECIAL_TOKENS = {"bos_token_id": "bos", "eos_token_id": "eos", "pad_token_id": "padding"}
 # Settings that change the arithmetic in ways that these models have no switch for.
@@ -42,6 +41,7 @@ _UNSUPPORTED = (
     "logit_scale",
     "rope.scaling.yarn_log_multiplier",
 )
+_DEFAULT_CONTEXT = 2048
 _LLAMA3_BANDS = {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 
 
@@ -51,6 +51,7 @@ def build_config(file: GgufFile, name: str, rope_factors: torch.Tensor | None) -
         if file.metadata.get(f"{name}.{key}"):
             raise ValueError(f"{file.path} sets {name}.{key}, which is not supported")
     sizes = {setting: _count(file, f"{name}.{key}") for setting, key in _SIZES.items()}
+    sizes["max_position_embeddings"] = _count(file, f"{name}.context_length", _DEFAULT_CONTEXT)
     heads = sizes["num_attention_heads"]
     head_dim = _count(file, f"{name}.attention.key_length", sizes["hidden_size"] // heads)
     for key in ("attention.value_length", "rope.dimension_count"):
@@ -60,6 +61,10 @@ def build_config(file: GgufFile, name: str, rope_factors: torch.Tensor | None) -
     if "token_embd.weight" not in file.tensors:
         raise ValueError(f"{file.path}: the tensor token_embd.weight is missing")
     vocab_size = file.tensors["token_embd.weight"].shape[0]
+    if _count(file, f"{name}.vocab_size", vocab_size) != vocab_size:
+        raise ValueError(
+            f"{file.path}: token_embd.weight has {vocab_size} rows, not {name}.vocab_size"
+        )
     return {
         "architectures": [architecture.class_name],
         "model_type": architecture.model_type,

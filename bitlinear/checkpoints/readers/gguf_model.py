@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import torch
 
+from bitlinear.checkpoints.gguf_file import GgufFile
 from bitlinear.checkpoints.manifest import about
 from bitlinear.checkpoints.readers.gguf_config import ARCHITECTURES, build_config
-from bitlinear.checkpoints.readers.gguf_file import GgufFile
 from bitlinear.checkpoints.readers.gguf_tensors import TensorReader, UnsupportedType
 from bitlinear.checkpoints.readers.llama_family import complete_config
 from bitlinear.checkpoints.stored import Checkpoint, StoredLayer, StoredTensor, some_of
@@ -36,7 +36,7 @@ _ROTATED_HEADS = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_head
 _NAME = re.compile(r"(?:blk\.([0-9]{1,6})\.)?(\w+)\.(weight|bias)")
 
 
-def read(file: GgufFile) -> Checkpoint:
+def read(file: GgufFile, headers_only: bool) -> Checkpoint:
     architecture = file.get("general.architecture", str)
     checkpoint = Checkpoint(f"GGUF ({architecture})", {}, {}, exhaustive=True)
     checkpoint.refusals = _refusals(file, architecture)
@@ -49,7 +49,7 @@ def read(file: GgufFile) -> Checkpoint:
             checkpoint.refusals.append(str(error))
     if not checkpoint.refusals:
         factors = stored.pop("rope_freqs.weight", None)
-        rope_factors = None if factors is None else _as_floats(factors).read()
+        rope_factors = None if factors is None or headers_only else _as_floats(factors).read()
         checkpoint.config = build_config(file, architecture, rope_factors)
         stored = _translated(stored, checkpoint, ARCHITECTURES[architecture].interleaves_rotary)
     for key, item in stored.items():

@@ -8,7 +8,7 @@ import struct
 from bisect import bisect_right
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 from bitlinear.checkpoints.files import MAX_HEADER_BYTES, MAX_TENSORS
 from bitlinear.checkpoints.manifest import about
@@ -35,6 +35,12 @@ _SCALARS = {
     11: "q",
     12: "d",
 }
+
+
+class Header(NamedTuple):
+    metadata: dict[str, Any]
+    entries: list[tuple[str, tuple[int, ...], int, int]]  # name, shape, type and offset
+    length: int
 
 
 @dataclass(frozen=True)
@@ -76,24 +82,28 @@ def is_gguf(path: Path) -> bool:
         return file.read(len(_MAGIC)) == _MAGIC or path.suffix.lower() == ".gguf"
 
 
+def read_header(file: BinaryIO, file_size: int) -> Header:
+    parser = _Parser(file, file_size)
+    parser.check_version()
+    tensor_count = parser.count("tensors", MAX_TENSORS)
+    metadata = {}
+    for _ in range(parser.count("metadata keys", MAX_KEYS)):
+        key = parser.string()
+        if key in metadata:
+            raise ValueError(f"the metadata key {key!r} appears twice")
+        metadata[key] = parser.value(parser.number("I"))
+    entries = [parser.tensor_entry() for _ in range(tensor_count)]
+    return Header(metadata, entries, parser.position)
+
+
 def open_gguf(path: Path) -> GgufFile:
     file_size = path.stat().st_size
     with path.open("rb") as file, about(path):
-        header = _Header(file, file_size)
-        header.check_version()
-        tensor_count = header.count("tensors", MAX_TENSORS)
-        metadata = {}
-        for _ in range(header.count("metadata keys", MAX_KEYS)):
-            key = header.string()
-            if key in metadata:
-                raise ValueError(f"the metadata key {key!r} appears twice")
-            metadata[key] = header.value(header.number("I"))
-        entries = [header.tensor_entry() for _ in range(tensor_count)]
-
+        metadata, entries, length = read_header(file, file_size)
         alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment < 1 or alignment & (alignment - 1):
             raise ValueError(f"general.alignment must be a power of two, got {alignment!r:.60}")
-        start = header.position + -header.position % alignment
+        start = length + -length % alignment
         bounds = sorted({offset for *_, offset in entries})
         if len(bounds) < len(entries):
             raise ValueError("two tensors start at the same offset")
@@ -111,7 +121,7 @@ def open_gguf(path: Path) -> GgufFile:
     return GgufFile(path, metadata, tensors, alignment)
 
 
-class _Header:
+class _Parser:
     def __init__(self, file: BinaryIO, file_size: int) -> None:
         self._file, self._file_size = file, file_size
         self._items = 0
