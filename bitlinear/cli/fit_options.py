@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,8 +18,8 @@ from bitlinear.evaluation.inputs import read_batches
 from bitlinear.evaluation.originals import load_as_stored, tokenizer_if_any
 from bitlinear.fitting import BasesChoice, GroupSizeChoice, check_format
 from bitlinear.swap import Report, convert
-
-CALIBRATION_WINDOWS = 32
+from bitlinear.swap.report import ReportWarning
+from bitlinear.swap.sampling import CALIBRATION_WINDOWS
 
 
 def add_fit_options(parser: argparse.ArgumentParser) -> None:
@@ -99,7 +100,7 @@ def convert_calibrated(
     batches = None
     if args.calibration is not None:
         batches = read_batches(args.calibration, model, tokenizer, CALIBRATION_WINDOWS)
-    with _widened_on_cpu(model):
+    with _widened_on_cpu(model), warnings.catch_warnings(action="ignore", category=ReportWarning):
         report = convert(
             model,
             **format_keywords(args),

@@ -9,14 +9,23 @@ import torch
 
 from bitlinear.checkpoints.files import open_safetensors
 from bitlinear.swap.batches import Batch
-from bitlinear.swap.sampling import context_length, is_causal_language_model
-
-WINDOW = 512
+from bitlinear.swap.sampling import WINDOW, context_length, is_causal_language_model, sample_tokens
 
 _FEWEST_TOKENS = 32
 # Enough for any tokenizer, so that only the start of a huge file is read.
 _BYTES_PER_TOKEN = 256
 _SAMPLES_PER_BATCH = 4
+_SAMPLED_WINDOWS, _SAMPLED_TOKENS = 8, 256
+_PASSAGE = (
+    "The ferry leaves the harbour at seven, unless the wind is from the north. Most of the "
+    "passengers work on the mainland, and the rest are going to the market or the dentist. "
+    "In 1984 a bridge was proposed, costed at twelve million, and forgotten. Is that a pity? "
+    "To make bread, mix flour, water, salt and yeast, let the dough rise overnight, and bake it "
+    "for forty minutes. A cell copies its genes before it divides, so that each half has a full "
+    "set. The court found that the contract had never been signed, and dismissed the claim. "
+    "She missed the first penalty but scored the second, and the crowd sang until midnight. "
+    "If the program stops with an error, check that the file exists and that the disk is not full."
+)
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -33,6 +42,21 @@ def read_batches(path: Path, model: Any, tokenizer: Any, windows: int) -> list[B
         return tensor_batches(path, model)
     text = read_text(path, windows * WINDOW * _BYTES_PER_TOKEN)
     return text_batches(text, str(path), model, tokenizer, windows)
+
+
+def default_batches(model: Any, tokenizer: Any, windows: int) -> tuple[list[Batch], str]:
+    """Something to test on when the user gives nothing, and what it is."""
+    if is_causal_language_model(model):
+        count, length = min(windows, _SAMPLED_WINDOWS), context_length(model, _SAMPLED_TOKENS)
+        # Not the seed of sampled calibration text.
+        tokens = sample_tokens(model, count, length, seed=1)
+        return token_batches(tokens, model), "the original's own text"
+    if model.main_input_name != "input_ids" or tokenizer is None:
+        raise ValueError(
+            f"{type(model).__name__} needs something to run on: "
+            f"give its {model.main_input_name} in a .safetensors file with --inputs"
+        )
+    return text_batches(_PASSAGE, "the passage", model, tokenizer, windows), "a built-in passage"
 
 
 def read_text(path: Path, most_bytes: int = -1) -> str:
@@ -90,7 +114,7 @@ def token_batches(ids: torch.Tensor, model: Any) -> list[Batch]:
 
 
 def tensor_batches(path: Path, model: Any) -> list[Batch]:
-    """Tensors named as the arguments of the model's forward, with the samples along the first axis."""
+    """Tensors named as the model's arguments, with the samples along the first axis."""
     arguments = {name: stored.read() for name, stored in open_safetensors(path).items()}
     accepted = signature(model.forward).parameters
     if not arguments or any(name not in accepted for name in arguments):

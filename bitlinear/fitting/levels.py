@@ -36,7 +36,7 @@ def midpoints(ascending: torch.Tensor) -> torch.Tensor:
 
 
 def nearest_trits(groups: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """`[groups, width]` -> int8 `[bases, groups, width]`: the trits of each value's nearest level."""
+    """`[groups, width]` -> int8 `[bases, groups, width]`: the nearest level's trits."""
     levels = signed_levels(scales)
     ascending, order = levels.abs().sort(dim=1, stable=True)
     rank = torch.searchsorted(midpoints(ascending), groups.abs().contiguous())

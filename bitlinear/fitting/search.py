@@ -24,7 +24,7 @@ _REACH = 12.0
 def fit_scales(
     groups: torch.Tensor, bases: int, importance: torch.Tensor | None = None, passes: int = 2
 ) -> torch.Tensor:
-    """float32 `[groups, width]` -> the `[groups, bases]` scales of least (weighted) squared error."""
+    """float32 `[groups, width]` -> the `[groups, bases]` scales of least squared error."""
     magnitudes = groups.abs().contiguous()
     tiny = torch.finfo(torch.float32).tiny
     peak = magnitudes.amax(dim=1, keepdim=True)

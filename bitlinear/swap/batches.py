@@ -1,6 +1,7 @@
 """The inputs that a user gives for calibration or comparison, and what a model makes of them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, is_dataclass
 from inspect import signature
 from itertools import chain, groupby
@@ -30,13 +31,13 @@ class Batch:
 
     def run(self, model: nn.Module) -> Any:
         """Call `model`, with tensors moved to its device and floats cast to its dtype."""
-        tensors = list(chain(model.parameters(), model.buffers()))
+        device = next(chain(model.parameters(), model.buffers())).device
         dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), None)
 
         def place(tensor: torch.Tensor) -> torch.Tensor:
             cast = dtype if tensor.is_floating_point() else None
             # A copy, since models may work in place and each batch is used several times.
-            return tensor.detach().to(tensors[0].device, cast, copy=True)
+            return tensor.detach().to(device, cast, copy=True)
 
         args, kwargs = tree_map_only(torch.Tensor, place, (self.args, self.kwargs))
         if is_transformers_model(model):
@@ -74,6 +75,18 @@ def as_batches(inputs: Any, option: str) -> list[Batch]:
     return batches
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Turn dropout and the like off for a while."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
 def is_transformers_model(model: nn.Module) -> bool:
     return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
 
@@ -96,12 +109,12 @@ def rebatched(batches: list[Batch]) -> list[Batch]:
     return result
 
 
-def main_output(output: Any) -> torch.Tensor:
-    """A model's logits if it names any, else its first float tensor that is not a loss."""
-    found = _float_tensors(output)
+def float_outputs(output: Any) -> list[torch.Tensor]:
+    """A model's float outputs other than a loss. The main one, its logits if any, comes first."""
+    found = list(dict.fromkeys(_float_tensors(output)))
     if not found:
         raise ValueError(f"the model's output, a {type(output).__name__}, holds no float tensor")
-    return next((tensor for tensor in found if tensor.dim()), found[0])
+    return [tensor for tensor in found if tensor.dim()] or found
 
 
 def has_logits(output: Any) -> bool:

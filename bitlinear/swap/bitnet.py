@@ -43,7 +43,7 @@ def from_bitnet_layer(module: Any, name: str) -> BitLinear:
 
 
 def from_packed_rows(stored: torch.Tensor, scale: torch.Tensor, name: str) -> PackedTensor:
-    """uint8 `[out / 4, in]`, where bits 2i and 2i + 1 hold `t + 1` for the i-th quarter of the rows."""
+    """uint8 `[out / 4, in]`, whose i-th bit pair holds `t + 1` for the i-th quarter of the rows."""
     if stored.dtype != torch.uint8 or stored.dim() != 2:
         raise ValueError(
             f"{name}.weight must be uint8 [out / 4, in], got {stored.dtype} {list(stored.shape)}"

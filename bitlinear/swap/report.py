@@ -21,6 +21,10 @@ _LARGE_SHARE = 0.01
 _MOST_LISTED = 8
 
 
+class ReportWarning(UserWarning):
+    """One of a report's warnings, for callers that print the report to filter out."""
+
+
 @dataclass(frozen=True)
 class LayerReport:
     """`error` is `|packed - W| / |W|`; `output_error` the same for the calibration outputs."""
@@ -189,8 +193,8 @@ class Report:
         lines += [f"Skipped {line}" for line in self._skipped_by_reason()]
         if left := self.left_behind:
             share = _weights(left) / self.total_parameters
-            listed = _listed([f"{tensor.name} {list(tensor.shape)}" for tensor in left])
-            lines.append(f"Large tensors left in floats, {share:.1%} of all parameters: {listed}")
+            names = listed([f"{tensor.name} {list(tensor.shape)}" for tensor in left])
+            lines.append(f"Large tensors left in floats, {share:.1%} of all parameters: {names}")
         return "\n".join(lines)
 
     def table(self) -> str:
@@ -222,7 +226,7 @@ class Report:
         names = defaultdict(list)
         for layer in self.skipped:
             names[layer.reason].append(layer.name)
-        return [f"{_listed(group)}: {reason}" for reason, group in names.items()]
+        return [f"{listed(group)}: {reason}" for reason, group in names.items()]
 
 
 def _weights(items: Sequence[LayerReport | DenseTensor]) -> int:
@@ -230,9 +234,10 @@ def _weights(items: Sequence[LayerReport | DenseTensor]) -> int:
 
 
 def _bits_per_weight(layers: list[LayerReport]) -> float:
-    return sum(layer.bits_per_weight * layer.weights for layer in layers) / max(_weights(layers), 1)
+    bits = sum(round(layer.bits_per_weight * layer.weights) for layer in layers)
+    return bits / max(_weights(layers), 1)
 
 
-def _listed(names: list[str]) -> str:
+def listed(names: list[str]) -> str:
     more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
     return ", ".join(names[:_MOST_LISTED]) + more

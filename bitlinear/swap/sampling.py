@@ -5,6 +5,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from bitlinear.swap.batches import Batch, evaluating
+
+WINDOW = 512
+CALIBRATION_WINDOWS = 32
+
 _ROWS_AT_ONCE = 32
 
 
@@ -24,6 +29,17 @@ def context_length(model: Any, wanted: int) -> int:
     return min(wanted, limit) if isinstance(limit, int) and limit > 0 else wanted
 
 
+def own_text(model: nn.Module) -> list[Batch]:
+    """Calibration batches that the model samples itself."""
+    if not is_causal_language_model(model):
+        raise ValueError(
+            f"a bit budget needs calibration data: {type(model).__name__} is not a transformers "
+            "causal language model, so it cannot sample its own"
+        )
+    tokens = sample_tokens(model, CALIBRATION_WINDOWS, context_length(model, WINDOW), seed=0)
+    return [Batch((), {"input_ids": row}) for row in tokens.split(1)]
+
+
 def sample_tokens(model: Any, count: int, length: int, seed: int) -> torch.Tensor:
     """`[count, length]` tokens from the model's unaltered distribution, the same on every call."""
     from transformers import GenerationConfig
@@ -36,7 +52,7 @@ def sample_tokens(model: Any, count: int, length: int, seed: int) -> torch.Tenso
         model.generation_config = GenerationConfig(
             do_sample=True, top_k=0, max_length=length, pad_token_id=0, use_cache=True
         )
-        with torch.random.fork_rng(gpus), torch.no_grad():
+        with torch.random.fork_rng(gpus), torch.no_grad(), evaluating(model):
             torch.default_generator.manual_seed(seed)
             for gpu in gpus:
                 torch.cuda.default_generators[gpu.index].manual_seed(seed)

@@ -103,6 +103,10 @@ def select_layers(
     return selection
 
 
+def has_bitnet_layers(model: nn.Module) -> bool:
+    return any(_kind(module) == "bitnet" for module in model.modules())
+
+
 def _class_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__qualname__}"
 

@@ -1,0 +1,115 @@
+"""Wall time of a whole model, and a sample of what it writes."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from inspect import signature
+from typing import Any
+
+import torch
+
+from bitlinear.swap.batches import Batch
+from bitlinear.swap.sampling import context_length
+
+PREFILL_TOKENS = 256
+DECODE_TOKENS = 16
+
+_DECODE_PROMPT = 16
+_REPEATS = 3
+
+
+@dataclass(frozen=True)
+class Latency:
+    """In ms. Causal language models have a prefill and a time per token; others a forward pass."""
+
+    prefill_ms: float | None = None
+    decode_ms: float | None = None
+    forward_ms: float | None = None
+
+
+@torch.no_grad()
+def forward_latency(model: Any, batch: Batch, device: torch.device) -> Latency:
+    return Latency(forward_ms=_median_ms(lambda: batch.run(model), device))
+
+
+@torch.no_grad()
+def generation_latency(model: Any, device: torch.device) -> Latency:
+    """Both through transformers, so that every kind of layer has the same work around it."""
+    vocabulary = model.config.get_text_config().vocab_size
+    length = context_length(model, PREFILL_TOKENS)
+    prompt = torch.arange(length, device=device).remainder(vocabulary).unsqueeze(0)
+    last_only = {"logits_to_keep": 1}
+    options = last_only if last_only.keys() <= signature(model.forward).parameters.keys() else {}
+    prefill = _median_ms(lambda: model(prompt, **options), device)
+
+    stamps = _Stamps(device)
+    start = prompt[:, : min(_DECODE_PROMPT, length // 2)]
+    steps = min(DECODE_TOKENS, length // 2)
+    for _ in range(_REPEATS):
+        _greedy(model, start, steps, min_new_tokens=steps, streamer=stamps)
+    return Latency(prefill, 1e3 * statistics.median(stamps.steps))
+
+
+@torch.no_grad()
+def sample_output(
+    model: Any, tokenizer: Any, prompt: str, tokens: int, device: torch.device
+) -> str:
+    """The greedy answer to `prompt`, asked through the chat template if there is one."""
+    if tokenizer.chat_template:
+        ids = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True, return_dict=True
+        )["input_ids"]
+    else:
+        ids = tokenizer(prompt)["input_ids"]
+    room = context_length(model, len(ids) + tokens) - len(ids)
+    if not ids or room < 1:
+        raise ValueError(f"the prompt has {len(ids)} tokens, which leaves no room for an answer")
+    written = _greedy(model, torch.tensor([ids], device=device), room)
+    return tokenizer.decode(written[0, len(ids) :], skip_special_tokens=True)
+
+
+class _Stamps:
+    """A streamer that keeps the time between generated tokens."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.steps: list[float] = []
+        self._device = device
+        self._times: list[float] = []
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self._times.append(_now(self._device))
+
+    def end(self) -> None:
+        # The first call brings the prompt, and the second ends its prefill.
+        self.steps += [b - a for a, b in zip(self._times[1:], self._times[2:], strict=False)]
+        self._times = []
+
+
+def _greedy(model: Any, prompt: torch.Tensor, tokens: int, **options: Any) -> torch.Tensor:
+    return model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=tokens,
+        do_sample=False,
+        num_beams=1,
+        use_cache=True,
+        pad_token_id=0,
+        **options,
+    )
+
+
+def _median_ms(call: Callable[[], object], device: torch.device) -> float:
+    call()  # compiles what has not run yet
+    times = []
+    for _ in range(_REPEATS):
+        start = _now(device)
+        call()
+        times.append(_now(device) - start)
+    return 1e3 * statistics.median(times)
+
+
+def _now(device: torch.device) -> float:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()

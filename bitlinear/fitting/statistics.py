@@ -1,0 +1,82 @@
+"""What calibration learns about a layer's inputs."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+
+class Feedback(NamedTuple):
+    """How to round the inputs one after another, each making up for the errors before it.
+
+    Counted in `order`, input i aims at `w[i] + sum over j < i of carry[j, i] * (w[j] - q[j])`.
+    Missing that aim by e adds `importance * e^2` to the mean squared error of the output;
+    `importance` is in the layer's own order.
+    """
+
+    order: torch.Tensor
+    carry: torch.Tensor
+    importance: torch.Tensor
+
+
+class InputStatistics:
+    """Sums over calibration rows: `x` as the packed model gives it, `x0` as the original does.
+
+    Many of the correlations in a few thousand rows are chance, and a fit that trusts them does
+    worse on other data than one that ignores them all. So each use damps them, and the more so the
+    fewer rows there are for each input.
+    """
+
+    def __init__(self, in_features: int, device: torch.device) -> None:
+        self.gram = torch.zeros(in_features, in_features, dtype=torch.float32, device=device)
+        self.drift: torch.Tensor | None = None
+        self._emphasis = self._squared_emphasis = 0.0
+
+    def add(
+        self, x: torch.Tensor, x0: torch.Tensor | None = None, emphasis: torch.Tensor | None = None
+    ) -> None:
+        """Add `x.T @ x` to `gram` and `(x0 - x).T @ x` to `drift`, weighted by row."""
+        x = x.to(self.gram)
+        emphasis = x.new_ones(len(x)) if emphasis is None else emphasis.to(x)
+        weighted = x * emphasis.unsqueeze(1)
+        self.gram.addmm_(x.T, weighted)
+        self._emphasis += float(emphasis.sum())
+        self._squared_emphasis += float(emphasis.square().sum())
+        if x0 is not None:
+            if self.drift is None:
+                self.drift = torch.zeros_like(self.gram)
+            self.drift.addmm_((x0.to(x) - x).T, weighted)
+
+    @cached_property
+    def feedback(self) -> Feedback:
+        """Strong inputs go first, while there are others left to make up for them."""
+        backwards = self.gram.diagonal().argsort(stable=True)
+        gram = self.gram[backwards.unsqueeze(1), backwards]
+        upper = self._damped_factor(gram, 0.05 + 0.5 * self._scarcity).flip(0, 1)
+        order, pivots = backwards.flip(0), upper.diagonal().clone()
+        importance = torch.empty_like(pivots).index_copy_(0, order, pivots.square())
+        return Feedback(order, upper.div_(pivots), importance / self._emphasis)
+
+    def corrected(self, weight: torch.Tensor) -> torch.Tensor:
+        """The matrix that makes from `x` what is nearest to the output of `weight` on `x0`."""
+        if self.drift is None:
+            return weight
+        factor = self._damped_factor(self.gram.clone(), 0.05 + 8 * self._scarcity)
+        return weight + torch.cholesky_solve((weight @ self.drift).T, factor).T
+
+    def output_error(self, weight: torch.Tensor, fitted: torch.Tensor) -> float:
+        """`|x @ (fitted - weight).T| / |x @ weight.T|`."""
+        error, total = (((part @ self.gram) * part).sum() for part in (fitted - weight, weight))
+        return float((error.clamp(min=0) / total).sqrt()) if total > 0 else 0.0
+
+    @property
+    def _scarcity(self) -> float:
+        """Inputs per row. Rows of uneven emphasis count as fewer."""
+        return len(self.gram) * self._squared_emphasis / self._emphasis**2
+
+    def _damped_factor(self, gram: torch.Tensor, share: float) -> torch.Tensor:
+        # Mostly by each input's own strength: a few inputs can be thousands of times the others,
+        # and a share of the mean would drown those.
+        strength = gram.diagonal()
+        strength += share * strength + 0.001 * (1 + 10 * self._scarcity) * strength.mean()
+        return torch.linalg.cholesky(gram)

@@ -1,0 +1,219 @@
+"""What a model's layers get as input, and how much their errors matter."""
+
+from collections import Counter
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import chain
+from typing import Protocol
+
+import torch
+from torch import nn
+from tqdm import tqdm
+
+from bitlinear.backends.fallback import quantize, without_autocast
+from bitlinear.fitting.budget import Option, Trial, try_options
+from bitlinear.fitting.statistics import InputStatistics
+from bitlinear.swap.batches import Batch, evaluating, is_transformers_model, rebatched
+from bitlinear.swap.lockstep import Lane, current_lane, open_lanes, stops
+from bitlinear.swap.probe import Probe, probing
+from bitlinear.swap.selection import Candidate
+from bitlinear.swap.sensitivity import Sensitivity, measure_sensitivity
+
+# Past this relative distance the two models' rows are not the same tokens, as after a router.
+_MOST_DRIFT = 0.8
+_PLENTY_OF_BATCHES = 16
+
+
+class Fitted(Protocol):
+    def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor: ...
+
+
+Visitor = Callable[[Candidate, InputStatistics], Fitted | None]
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One run over the batches. With `fitted`, each also runs through the layers fitted so far."""
+
+    title: str
+    batch_numbers: range
+    emphasise: Callable[[torch.Tensor], torch.Tensor]
+    fitted: dict[int, Fitted] | None = None
+    int8: bool = False
+
+    def record(
+        self,
+        statistics: InputStatistics,
+        x: torch.Tensor,
+        x0: torch.Tensor | None = None,
+        sensitivity: torch.Tensor | None = None,
+    ) -> None:
+        if x0 is None or (self.fitted is not None and not _same_tokens(x, x0)):
+            x0 = sensitivity = None
+        emphasis = None
+        if sensitivity is not None and len(sensitivity) == len(x):
+            emphasis = self.emphasise(sensitivity)
+        x = torch.div(*quantize(x)) if self.int8 else x
+        statistics.add(x, None if self.fitted is None else x0, emphasis)
+
+
+class Calibration:
+    """Shows a visitor the statistics of each layer's inputs, one layer at a time, on `device`.
+
+    It leaves the model as it was, and keeps what it measured for further fits of the same model.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        candidates: Sequence[Candidate],
+        batches: list[Batch],
+        device: torch.device,
+        progress: bool = False,
+    ) -> None:
+        self.model, self.candidates, self.device = model, candidates, device
+        self.batches = rebatched(batches) if is_transformers_model(model) else batches
+        self.notes: list[str] = []
+        self._progress = partial(tqdm, disable=not progress)
+        self._trials: dict[tuple[str, tuple[Option, ...]], Trial] = {}
+
+    def trials(self, options: dict[str, list[Option]]) -> list[Trial]:
+        """What each named layer's options would cost the model."""
+        keys = {name: (name, tuple(own)) for name, own in options.items()}
+        missing = {name for name, key in keys.items() if key not in self._trials}
+
+        def attempt(index: int, importance: torch.Tensor) -> None:
+            candidate = self.candidates[index]
+            if candidate.name in missing:
+                missing.remove(candidate.name)
+                weight = candidate.weight.to(self.device, torch.float32)
+                sensitivity = self._sensitivities[index].outputs.to(self.device)
+                trial = try_options(options[candidate.name], weight, importance, sensitivity)
+                self._trials[keys[candidate.name]] = trial
+
+        def attempt_with_inputs(index: int, statistics: InputStatistics) -> None:
+            attempt(index, statistics.feedback.importance)
+
+        if missing:
+            stride = 2 if len(self.batches) >= _PLENTY_OF_BATCHES else 1
+            numbers = range(0, len(self.batches), stride)
+            self._sweep(_Pass("Planning", numbers, _planning_emphasis), attempt_with_inputs)
+        for index, candidate in enumerate(self.candidates):
+            attempt(index, torch.ones(candidate.shape[1], dtype=torch.float32, device=self.device))
+        return [self._trials[key] for key in keys.values()]
+
+    def fit(self, visit: Visitor, int8: bool = False) -> None:
+        """Visit each layer that runs. What the visitor returns stands in for it from then on."""
+        fitted: dict[int, Fitted] = {}
+
+        def keep_result(index: int, statistics: InputStatistics) -> None:
+            if (layer := visit(self.candidates[index], statistics)) is not None:
+                fitted[index] = layer
+
+        numbers = range(len(self.batches))
+        self._sweep(_Pass("Fitting", numbers, _fitting_emphasis, fitted, int8), keep_result)
+
+    def _sweep(self, this: _Pass, visit: Callable[[int, InputStatistics], None]) -> None:
+        with evaluating(self.model), torch.no_grad(), without_autocast(self.device):
+            repeated, sensitivities = self._repeated, self._sensitivities
+            in_turn = self._in_turn(this, set(repeated), sensitivities)
+            found = chain(self._at_every_call(this, repeated).items(), in_turn)
+            with closing(in_turn):
+                for index, statistics in self._progress(found, this.title, len(self.candidates)):
+                    strength = statistics.gram.diagonal()
+                    if not strength.isfinite().all():
+                        name = self.candidates[index].name
+                        raise ValueError(f"the calibration data gives NaN or Inf at {name}")
+                    if strength.any():
+                        visit(index, statistics)
+
+    @cached_property
+    def _repeated(self) -> list[int]:
+        """The layers that run more than once in a forward pass."""
+        calls: Counter[int] = Counter()
+
+        def count(probe: Probe, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            calls[probe.index] += 1
+            return probe.original(x, bias)
+
+        with probing(self.model, self.candidates, count):
+            self.batches[0].run(self.model)
+        return [index for index, count in calls.items() if count > 1]
+
+    @cached_property
+    def _sensitivities(self) -> list[Sensitivity]:
+        try:
+            with self._progress(self.batches, "Measuring sensitivity") as batches:
+                return measure_sensitivity(self.model, self.candidates, batches)
+        except (RuntimeError, ValueError) as error:
+            self.notes.append(
+                "calibration treats all layers and tokens as equally sensitive, since the model's "
+                f"gradient could not be taken: {error}"
+            )
+            return [Sensitivity.unknown(candidate) for candidate in self.candidates]
+
+    def _in_turn(
+        self, this: _Pass, seen: set[int], sensitivities: list[Sensitivity]
+    ) -> Generator[tuple[int, InputStatistics], None, None]:
+        """The statistics of the layers not yet `seen`, as the batches reach them."""
+        fitted = this.fitted
+
+        def wait(probe: Probe, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            lane = current_lane()
+            if lane is not None and x.numel() and probe.index not in seen:
+                lane.wait_at(probe.index, x)
+            if lane is not None and lane.packed and fitted and probe.index in fitted:
+                return fitted[probe.index].multiply(x, bias)
+            return probe.original(x, bias)
+
+        with probing(self.model, self.candidates, wait), open_lanes() as lanes:
+            pairs = {}
+            for number in this.batch_numbers:
+                forward = partial(self.batches[number].run, self.model)
+                lanes.append(original := Lane(forward, packed=False))
+                if fitted is not None:
+                    lanes.append(Lane(forward, packed=True))
+                pairs[number] = original, lanes[-1]
+            for index in stops(lanes):
+                statistics = InputStatistics(self.candidates[index].shape[1], self.device)
+                sensitivity = sensitivities[index].relative_rows()
+                for number, (original, packed) in pairs.items():
+                    if (x := packed.rows_at(index)) is not None:
+                        this.record(statistics, x, original.rows_at(index), sensitivity.get(number))
+                seen.add(index)
+                yield index, statistics
+                if len(seen) == len(self.candidates):
+                    return
+
+    def _at_every_call(self, this: _Pass, layers: list[int]) -> dict[int, InputStatistics]:
+        """A layer that runs several times must suit every call, so it cannot wait for its turn."""
+        found = {i: InputStatistics(self.candidates[i].shape[1], self.device) for i in layers}
+
+        def record(probe: Probe, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            if probe.index in found:
+                this.record(found[probe.index], x.reshape(-1, x.shape[-1]))
+            return probe.original(x, bias)
+
+        if found:
+            with probing(self.model, self.candidates, record):
+                for number in this.batch_numbers:
+                    self.batches[number].run(self.model)
+        return found
+
+
+def _planning_emphasis(sensitivity: torch.Tensor) -> torch.Tensor:
+    return sensitivity + 0.2
+
+
+def _fitting_emphasis(sensitivity: torch.Tensor) -> torch.Tensor:
+    """Sensitivities have such heavy tails that, taken as they are, a few rows would set the fit."""
+    return (sensitivity + 0.01).sqrt()
+
+
+def _same_tokens(x: torch.Tensor, x0: torch.Tensor) -> bool:
+    if x.shape != x0.shape:
+        return False
+    drift = (x.float() - x0).norm(dim=1) / x0.float().norm(dim=1).clamp(min=1e-30)
+    return bool(drift.clamp(max=2).mean() <= _MOST_DRIFT)
