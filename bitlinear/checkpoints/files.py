@@ -47,7 +47,9 @@ def read_json(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_HEADER_BYTES:
         raise ValueError(f"{path} is over the limit of {MAX_HEADER_BYTES:,} bytes")
     try:
-        content = json.loads(path.read_bytes(), object_pairs_hook=_without_conflicts)
+        content = json.loads(
+            path.read_bytes(), object_pairs_hook=_without_conflicts, parse_constant=_not_nan
+        )
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
@@ -138,6 +140,12 @@ def read_weight_map(index: Path) -> dict[str, str]:
         if "" in parts or ".." in parts or ":" in parts[0]:
             raise ValueError(f"{index} names a shard outside its folder: {shard!r}")
     return weight_map
+
+
+def _not_nan(constant: str) -> float:
+    if constant == "NaN":
+        raise ValueError("it holds NaN")
+    return float(constant)
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -27,42 +27,22 @@ def fill(
     """
     home = device or _CPU
     targets = model.state_dict(keep_vars=True)
-    transforms = {name: layer.record.new_transform() for name, layer in found.layers.items()}
     values = _read_tensors(model, found, targets, home)
+    _keep_ties(model, values, targets)
     weights = _read_layers(model, found.layers, home)
+    compute_unstored(model, _unstored_on_meta(model, found, targets), home)
 
-    unstored = [key for key in found.unstored if targets[key].is_meta]
-    unstored += [
-        k
-        for k, buffer in model.named_buffers(remove_duplicate=False)
-        if buffer.is_meta and k not in targets and split_key(k)[0] not in found.layers
-    ]
-    compute_unstored(model, unstored, home)
-
-    for name, transform in transforms.items():
-        if transform is not None:
-            prefix = f"{name}.input_transform."
-            state = {part: values.pop(prefix + part) for part in transform.state_dict()}
-            transform.load_state_dict(state, assign=True)
-    _set_tensors(model, values, targets)
-
-    built: dict[tuple[int, int], BitLinear] = {}
-    for name, module in [(name, model.get_submodule(name)) for name in found.layers]:
-        old: Any = module
-        identity = (id(weights[name]), id(old.bias))
-        if identity not in built:
-            built[identity] = BitLinear(
-                weights[name],
-                old.bias,
-                activations or found.layers[name].record.activations,
-                old.backend if isinstance(old, BitLinear) else "auto",
-                input_transform=transforms[name],
-                dtype=old.weight.dtype,
-            )
-        if model.get_submodule(name) is not built[identity]:
-            replace_module(model, [name], built[identity])
+    _set_tensors(
+        model, {key: values[key] for key in values if not _in_transform(key, found)}, targets
+    )
+    _swap_layers(model, found.layers, weights, values, activations)
     if device is not None:
         model.to(device)
+
+
+def _in_transform(key: str, found: Match) -> bool:
+    layer, part = split_key(key)
+    return layer in found.layers and part != "bias"
 
 
 def _read_tensors(
@@ -71,24 +51,39 @@ def _read_tensors(
     values = {}
     read: dict[tuple[StoredTensor, torch.dtype], torch.Tensor] = {}
     for key, stored in found.tensors.items():
-        layer, part = split_key(key)
-        is_transform = layer in found.layers and part != "bias"
-        like: Any = model.get_submodule(layer).weight if is_transform else targets[key]
+        is_transform = _in_transform(key, found)
+        like: Any = model.get_submodule(split_key(key)[0]).weight if is_transform else targets[key]
         dtype = stored.dtype if is_transform and not stored.dtype.is_floating_point else like.dtype
         if (stored, dtype) not in read:
             read[stored, dtype] = stored.read_as(dtype, key)
         if like.is_meta or is_transform:
             read[stored, dtype] = read[stored, dtype].to(home if like.is_meta else like.device)
         values[key] = read[stored, dtype]
-
-    tied: dict[int, str] = {}
-    for key in filter(targets.__contains__, values):
-        first = tied.setdefault(id(targets[key]), key)
-        if values[first] is not values[key] and torch.equal(values[first], values[key]):
-            values[key] = values[first]
-        elif values[first] is not values[key] and _slot(model, first) == _slot(model, key):
-            raise ValueError(f"{first} and {key} are one tensor in the model, but differ on disk")
     return values
+
+
+def _keep_ties(
+    model: nn.Module, values: dict[str, torch.Tensor], targets: dict[str, torch.Tensor]
+) -> None:
+    """Tensors that the model ties, and that were stored apart, become one if they are equal."""
+    first_keys: dict[int, str] = {}
+    for key in filter(targets.__contains__, values):
+        first = first_keys.setdefault(id(targets[key]), key)
+        if values[first] is values[key] or torch.equal(values[first], values[key]):
+            values[key] = values[first]
+        elif _slot(model, first) == _slot(model, key):
+            raise ValueError(f"{first} and {key} are one tensor in the model, but differ on disk")
+
+
+def _unstored_on_meta(
+    model: nn.Module, found: Match, targets: dict[str, torch.Tensor]
+) -> list[str]:
+    non_persistent = [
+        key
+        for key, buffer in model.named_buffers(remove_duplicate=False)
+        if buffer.is_meta and key not in targets and split_key(key)[0] not in found.layers
+    ]
+    return non_persistent + [key for key in found.unstored if targets[key].is_meta]
 
 
 def _read_layers(
@@ -135,6 +130,37 @@ def _set_tensors(
         setattr(*_slot(model, key), placed)
     if copies:
         model.load_state_dict(copies, strict=False)
+
+
+def _swap_layers(
+    model: nn.Module,
+    layers: dict[str, StoredLayer],
+    weights: dict[str, PackedTensor],
+    values: dict[str, torch.Tensor],
+    activations: Activations | None,
+) -> None:
+    originals: dict[str, Any] = {name: model.get_submodule(name) for name in layers}
+    built: dict[tuple[int, int], BitLinear] = {}
+    for name, old in originals.items():
+        record, identity = layers[name].record, (id(weights[name]), id(old.bias))
+        if identity not in built:
+            if (transform := record.new_transform()) is not None:
+                state = {
+                    part: values[f"{name}.input_transform.{part}"]
+                    for part in transform.state_dict()
+                }
+                transform.load_state_dict(state, assign=True)
+            built[identity] = BitLinear(
+                weights[name],
+                old.bias,
+                activations or record.activations,
+                old.backend if isinstance(old, BitLinear) else "auto",
+                input_transform=transform,
+                dtype=old.weight.dtype,
+            )
+        # Inside a shared parent it has been swapped already.
+        if model.get_submodule(name) is old:
+            replace_module(model, [name], built[identity])
 
 
 def _slot(model: nn.Module, key: str) -> tuple[nn.Module, str]:

@@ -59,6 +59,11 @@ def load(
     if model.can_generate() and settings.is_file():
         model.generation_config = _generation_config(model, read_json(settings))
     _fill_from(model, checkpoint, place, activations)
+    quantization = model.hf_quantizer.quantization_config
+    if checkpoint.manifest is not None:
+        # The folder's own record, so that writing the config back there does no harm.
+        quantization = quantization.from_dict(checkpoint.manifest.to_json())
+    model.config.quantization_config = quantization
     model.name_or_path = model.config.name_or_path = str(checkpoint.path)
     return model.eval()
 
@@ -143,8 +148,12 @@ def _fill_from(
 
 def _with_ternary_floats(model: nn.Module, found: Match, checkpoint: Checkpoint) -> Match:
     """Pack the float weights that are ternary already. Fitting the others is `pack`'s job."""
-    layers, tensors, inexact = {}, dict(found.tensors), []
-    for candidate in select_layers(model).layers:
+    layers, tensors = {}, dict(found.tensors)
+    inexact: list[str] = []
+    candidates = select_layers(model).layers
+    for candidate in candidates:
+        if 2 * len(inexact) > len(candidates):
+            break
         key = f"{candidate.name}.weight"
         packed = pack_if_exact(candidate.oriented(tensors[key].read()), name=key)
         if packed is None:

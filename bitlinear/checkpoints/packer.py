@@ -68,26 +68,14 @@ def pack_checkpoint(
         if not names:
             reasons = "".join(f"; {layer.name}: {layer.reason}" for layer in plan.skipped[:3])
             raise ValueError(f"{source} has no linear layer to pack{reasons}")
-        formats = dict(
-            zip(names, resolve_formats(names, Format(bases, group_size), overrides), strict=True)
-        )
+        formats = resolve_formats(names, Format(bases, group_size), overrides)
+        format_of = dict(zip(names, formats, strict=True))
         plan.notes += carry_over(path, folder)
-
-        with FolderWriter(folder) as writer:
-            dense = _copy_tensors(writer, plan, dtype)
-            sizes = [math.prod(layer.record.shape) for layer in checkpoint.layers.values()]
-            sizes += [math.prod(layer.shape) for layer in plan.floats]
-            reports = []
-            with tqdm(
-                desc="Packing",
-                total=sum(sizes),
-                unit="weight",
-                unit_scale=True,
-                disable=not progress,
-            ) as bar:
-                for report in _pack_layers(writer, checkpoint, plan, formats, activations, place):
-                    reports.append(report)
-                    bar.update(report.weights)
+        with FolderWriter(folder) as writer, _progress_bar(checkpoint, plan, progress) as bar:
+            dense, reports = _copy_tensors(writer, plan, dtype), []
+            for report in _pack_layers(writer, checkpoint, plan, format_of, activations, place):
+                reports.append(report)
+                bar.update(report.weights)
             writer.finish(_config(checkpoint, dtype))
     return Report(reports, plan.skipped, dense, notes=plan.notes)
 
@@ -100,11 +88,8 @@ def output_folder(
     out = Path(out).expanduser().resolve()
     if Path(source).expanduser().exists():
         _check_apart(locate(source), out)
-    if (
-        out.is_dir()
-        and not force
-        and any(not entry.name.startswith(PARTIAL) for entry in out.iterdir())
-    ):
+    entries = list(out.iterdir()) if out.is_dir() else []
+    if not force and any(not entry.name.startswith(PARTIAL) for entry in entries):
         raise FileExistsError(
             f"{out} exists and is not empty: pass --force to replace the model in it"
         )
@@ -139,6 +124,12 @@ def _check_apart(source: Path, out: Path) -> None:
         raise ValueError(
             f"{out} is the source or holds it, and is never overwritten: choose another output"
         )
+
+
+def _progress_bar(checkpoint: Checkpoint, plan: Plan, shown: bool) -> Any:
+    shapes = [layer.record.shape for layer in set(checkpoint.layers.values())]
+    total = sum(map(math.prod, shapes + [layer.shape for layer in plan.floats]))
+    return tqdm(desc="Packing", total=total, unit="weight", unit_scale=True, disable=not shown)
 
 
 def _copy_tensors(writer: FolderWriter, plan: Plan, dtype: torch.dtype | None) -> list[DenseTensor]:

@@ -118,7 +118,8 @@ class BitLinearQuantizer(HfQuantizer):
         if loading is not None:
             loading.finish()
         attach_quantizer(model)
-        model.config.quantization_config = model.hf_quantizer.quantization_config
+        if not self.pre_quantized:
+            model.config.quantization_config = model.hf_quantizer.quantization_config
         # While this is set, transformers refuses casts, which BitLinear takes in its stride.
         model.is_quantized = False
         return model

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from bitlinear.checkpoints.manifest import LayerRecord
+from bitlinear.checkpoints.manifest import LayerRecord, Manifest
 from bitlinear.packing import PackedTensor
 
 MODEL_DTYPES = {
@@ -63,6 +63,7 @@ class Checkpoint:
     exhaustive: bool = False
     # Why it cannot be held exactly. `inspect` prints these; for anything else they are errors.
     refusals: list[str] = field(default_factory=list)
+    manifest: Manifest | None = None  # if it is in our format
     path: Path = Path()  # the folder, or the file if it stands alone
 
     @property

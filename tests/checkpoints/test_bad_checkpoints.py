@@ -91,6 +91,7 @@ def set_shard(name):
         (set_config(num_hidden_layers=2), "lacks.*layers.1"),
         (set_config(num_hidden_layers=10**9), "num_hidden_layers"),
         (set_config(hidden_act="none such"), "config does not describe"),
+        (set_config(rms_norm_eps=float("nan")), "NaN"),
         (set_config(dtype="int8"), "dtype"),
     ],
 )

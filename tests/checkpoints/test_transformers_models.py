@@ -109,6 +109,23 @@ def test_a_requested_dtype_reaches_all_but_the_scales(tmp_path, name):
         assert layer.weight.dtype == other.get_submodule(key).weight.dtype == expected
 
 
+def test_an_edited_config_can_be_written_back(tmp_path):
+    model = build("ViTForImageClassification")
+    bitlinear.convert(model)
+    bitlinear.save(model, tmp_path)
+    for load in (bitlinear.load, type(model).from_pretrained):
+        config = load(tmp_path).config
+        config.id2label = {0: "cat", 1: "dog"}
+        config.save_pretrained(tmp_path)
+        assert_same_state(bitlinear.load(tmp_path), model)
+
+
+def test_a_head_stored_apart_from_its_embedding_stays_apart(packed):
+    model, folder = packed
+    edit_json(folder / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    assert_same_state(bitlinear.load(folder), model)
+
+
 def test_the_base_model_opens_from_a_folder_with_a_head(packed):
     model, folder = packed
     assert_same_state(transformers.AutoModel.from_pretrained(folder), model.model)

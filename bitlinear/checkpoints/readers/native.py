@@ -29,7 +29,7 @@ def read(config: dict[str, Any], manifest: Manifest, stored: dict[str, StoredTen
     for key, tensor in tensors.items():
         if key.endswith(".weight") and tensor.dtype == torch.uint8 and len(tensor.shape) == 3:
             raise ValueError(f"{key} holds codes, but quantization_config has no such layer")
-    return Checkpoint(FORMAT, config, tensors, layers)
+    return Checkpoint(FORMAT, config, tensors, layers, manifest=manifest)
 
 
 def with_shared(stored: dict[str, StoredTensor], manifest: Manifest) -> dict[str, StoredTensor]:
