@@ -1,7 +1,7 @@
 // The product for a few tokens, where latency and the decoding of weights set the pace. It also
 // takes float32 at any token count, kTokens at a time.
 //
-// A block owns kWarpsN x kTiles x 16 features. The inputs are split among the kRanks blocks of a
+// A block owns kFeatures features. The inputs are split among the kRanks blocks of a
 // cluster, and there dealt out in slabs to kWarpsK warps. Tokens pass through a ring of stages:
 //
 //                  | rank 0                        | rank 1
@@ -13,10 +13,10 @@
 #include "decode_warp.cuh"
 #include "output.cuh"
 #include "partial_sums.cuh"
+#include "prefetch.cuh"
 #include "quantize.cuh"
 
-constexpr int kThreads = 32 * kWarpsN * kWarpsK;
-constexpr int kFeatures = 16 * kTiles * kWarpsN;
+constexpr int kThreads = 32 * kFeatures / (16 * kTiles) * kWarpsK;
 constexpr int kCells = kFeatures / 16 * kTokenTiles;
 constexpr int kRankK = round_up(ceil_div(kIn, kRanks), kSlabK);
 constexpr int kStageK = kSlabK * kWarpsK;
@@ -94,9 +94,7 @@ bitlinear_decode(const Operands operands) {
     if (!kQuantizeHere && step < kSteps) tokens.copy(shared.stage(step), step * kStageK * sizeof(Staged));
     commit_copies();
   };
-  if (kPrefetchK && share.first_token == 0)
-    prefetch_weights<kFeatures, kThreads>(weight, share.first_feature, share.k_begin,
-                                          lesser(share.k_begin + kPrefetchK, share.k_end));
+  if (share.first_token == 0) prefetch_weights<kFeatures, kThreads>(weight, share.first_feature, share.k_begin, share.k_end);
   shared.partials().open();
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -128,6 +126,7 @@ bitlinear_decode(const Operands operands) {
   }
 
   if (kReuseRing) __syncthreads();
+  shared.partials().await_opening();
 #pragma unroll
   for (int i = 0; i < kTiles * kTokenTiles; i++) {
     const auto& sums = product.totals[i / kTokenTiles][i % kTokenTiles];

@@ -55,7 +55,7 @@ struct TokenFragment {
 // A lane's weights of one slab. Row r is feature 8r + quad of the warp's.
 constexpr int kRows = 2 * kTiles;
 struct SlabWeights {
-  Words codes[kBases][kRows];
+  CodePiece codes[kBases][kRows];
   Scale scales[kBases][kRows];  // of the 64 inputs from 64 * member on
 };
 
@@ -89,9 +89,10 @@ struct WeightStream {
         if constexpr (kInterleave) {
 #pragma unroll
           for (int word = 0; word < 4; word++)
-            fetched.codes[base][row][word] = load_piece<kRowBytes, 1>(from + 16 * word, kRowBytes - input / 4 - 16 * word)[0];
+            fetched.codes[base][row].loaded[word] =
+                load_piece<kRowBytes, 1>(from + 16 * word, kRowBytes - input / 4 - 16 * word)[0];
         } else {
-          fetched.codes[base][row] = load_codes(from, kRowBytes - input / 4);
+          fetched.codes[base][row].load(weight, from);
         }
         if constexpr (!kScaleLast) fetched.scales[base][row] = scales[kMatrixScale ? 0 : 8 * row * kGroups];
       }
@@ -112,7 +113,7 @@ struct WarpProduct {
     for (int i = 0; i < kBases * kRows; i++) {
       const int base = i / kRows, row = i % kRows;
 #pragma unroll
-      for (int word = 0; word < 4; word++) codes[base][row][word] = recode(slab.codes[base][row][word]);
+      for (int word = 0; word < 4; word++) codes[base][row][word] = recode(slab.codes[base][row].words()[word]);
       const float scale = to_float(slab.scales[base][row]);
       scales[base][row] = kFold ? round_pair<Operand>(scale, scale) : __float_as_uint(scale);
     }

@@ -1,9 +1,21 @@
 // Moving 16-byte pieces of rows whose length is not a multiple of 16 bytes. Nothing here reads past
-// the end of a row, and what lies past it arrives as zeros. Tensors start on 16-byte boundaries.
+// the end of a tensor, and activations past the end of a row arrive as zeros. Tensors start on
+// 16-byte boundaries.
 #pragma once
 #include "layer.cuh"
 
 // `left` counts the bytes from `global` to the end of the row, and may be negative.
+template <int kWords> DEVICE Vector<u32, kWords> load_bytes(const u8* global, int left) {
+  Vector<u32, kWords> piece = {};
+#pragma unroll 1
+  for (int byte = lesser(left, 4 * kWords) - 1; byte >= 0; byte--) {
+#pragma unroll
+    for (int i = kWords - 1; i > 0; i--) piece[i] = __funnelshift_r(piece[i - 1], piece[i], 24);
+    piece[0] = piece[0] << 8 | global[byte];
+  }
+  return piece;
+}
+
 template <int kPitch, int kWords = 4> DEVICE Vector<u32, kWords> load_piece(const u8* global, int left) {
   Vector<u32, kWords> piece = {};
   if constexpr (kPitch % (4 * kWords) == 0) {
@@ -18,21 +30,44 @@ template <int kPitch, int kWords = 4> DEVICE Vector<u32, kWords> load_piece(cons
 #pragma unroll
     for (int i = 0; i < kWords; i++) piece[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * skew);
   } else {
-#pragma unroll 1
-    for (int byte = lesser(left, 4 * kWords) - 1; byte >= 0; byte--) {
-#pragma unroll
-      for (int i = kWords - 1; i > 0; i--) piece[i] = __funnelshift_r(piece[i - 1], piece[i], 24);
-      piece[0] = piece[0] << 8 | global[byte];
-    }
+    piece = load_bytes<kWords>(global, left);
   }
   return piece;
 }
 
-// Codes of a piece that starts inside its row.
-DEVICE Words load_codes(const u8* global, int left) {
-  if constexpr (kRowBytes % 16 == 0) return load_streaming(global);
-  else return load_piece<kRowBytes>(global, left);
-}
+// The codes of 64 inputs, of which the first lies inside its row. What follows the row's end may be
+// any codes, since they meet zeros. Nothing waits for the load until the words are asked for.
+struct CodePiece {
+  static constexpr bool kAligned = kRowBytes % 16 == 0;
+  Words loaded;
+  u32 overhang, skew;  // a fifth word, and the bytes by which the first starts early
+
+  DEVICE void load(const Weight& weight, const u8* global) {
+    if constexpr (kAligned) {
+      loaded = load_streaming(global);
+    } else {
+      const u8* end = weight.codes + u64(kBases) * weight.features * kRowBytes;
+      if (global + 20 <= end) {
+        skew = kRowBytes % 4 ? u64(global) % 4 : 0;
+        const u32* aligned = reinterpret_cast<const u32*>(global - skew);
+#pragma unroll
+        for (int i = 0; i < 4; i++) loaded[i] = aligned[i];
+        if (kRowBytes % 4) overhang = aligned[4];
+      } else {
+        skew = 0;
+        loaded = load_bytes<4>(global, end - global);
+      }
+    }
+  }
+
+  DEVICE Words words() const {
+    if constexpr (kRowBytes % 4 == 0) return loaded;
+    Words result;
+#pragma unroll
+    for (int i = 0; i < 4; i++) result[i] = __funnelshift_r(loaded[i], i < 3 ? loaded[(i + 1) % 4] : overhang, 8 * skew);
+    return result;
+  }
+};
 
 template <int kPitch> DEVICE void copy_piece(u8* shared, const u8* global, int left) {
   constexpr int kAlignment = gcd(kPitch, 16);
@@ -84,33 +119,4 @@ template <int kCount, int kThreads, class Visit> DEVICE void share_out(Visit vis
 #pragma unroll
   for (int first = 0; first < kCount; first += kThreads)
     if (first + kThreads <= kCount || first + threadIdx.x < kCount) visit(first + threadIdx.x);
-}
-
-DEVICE void prefetch_bytes(const void* first, const void* last) {
-  const u64 begin = u64(first) & ~15ull, end = u64(last) & ~15ull;
-  if (begin < end) prefetch_to_l2(reinterpret_cast<const void*>(begin), int(end - begin));
-}
-
-// Starts a block's weights on their way to the L2 cache while the previous kernel still runs.
-// Unlike an early load, this stays right if that kernel is writing the weights.
-template <int kFeatures, int kThreads>
-DEVICE void prefetch_weights(const Weight& weight, int first_feature, int k_begin, int k_end) {
-  const int features = lesser(kFeatures, weight.features - first_feature);
-  if (k_begin >= k_end) return;
-  if (k_end - k_begin == kIn) {  // whole rows lie back to back
-    if (threadIdx.x < kBases) {
-      const u8* codes = weight.row_codes(threadIdx.x, first_feature);
-      prefetch_bytes(codes, codes + features * kRowBytes);
-    }
-  } else {
-    share_out<kBases * kFeatures, kThreads>([&](u32 index) {
-      const u8* codes = weight.row_codes(index / kFeatures, first_feature + index % kFeatures);
-      prefetch_bytes(codes + k_begin / 4, codes + k_end / 4);
-    });
-  }
-  const int base = kThreads - 1 - threadIdx.x;
-  if (base < kBases && k_begin == 0 && !kMatrixScale) {
-    const Scale* scales = weight.row_scales(base, first_feature);
-    prefetch_bytes(scales, scales + features * kGroups);
-  }
 }

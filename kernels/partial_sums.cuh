@@ -22,8 +22,13 @@ struct PartialSums {
         publish_barriers();
       }
       __syncthreads();
-      sync_cluster();
+      arrive_in_cluster();
     }
+  }
+
+  // And this before its first put: only then have all ranks surely started and opened.
+  DEVICE void await_opening() {
+    if constexpr (kRanks > 1) wait_for_cluster();
   }
 
   DEVICE void put(int part, u32 cell, int tile, const Floats& values) {

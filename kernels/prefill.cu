@@ -1,6 +1,6 @@
 // The product for many tokens of 16-bit input, where the tensor cores set the pace.
 //
-// A block owns kWarps x kTiles x 16 features and kTokens tokens. Weights are decoded into registers,
+// A block owns kFeatures features and kTokens tokens. Weights are decoded into registers,
 // with their bases scaled and summed first, so the tensor cores do the work of one dense product.
 // Where tiles are too few to fill the GPU, the kRanks blocks of a cluster split the inputs.
 #ifdef WGMMA_INSTRUCTION
@@ -10,6 +10,7 @@
 #endif
 #include "output.cuh"
 #include "partial_sums.cuh"
+#include "prefetch.cuh"
 
 constexpr int kSlabs = ceil_div(kRankSteps, kSlabSteps);
 constexpr int kEights = kTokens / 8;
@@ -30,13 +31,13 @@ template <int kSteps>
 DEVICE void multiply_slab(Sums& sums, Fragments (&fragments)[2], WeightFeed& feed, Engine& engine, int slabs_after) {
 #pragma unroll
   for (int half_step = 0; half_step < 2 * kSteps; half_step++) {
-    if (!kReadAhead) feed.read(half_step);
-    feed.decode(fragments[half_step % 2]);
-    if (kReadAhead) feed.read((half_step + 1) % (2 * kSlabSteps));
     const int in_stage = half_step % (2 * kStageSteps);
+    feed.decode(fragments[half_step % 2]);
+    if (in_stage == 0) engine.await_stage();
+    feed.read((half_step + 1) % (2 * kSlabSteps));
     engine.multiply(sums, fragments[half_step % 2], in_stage);
     // The last words of this slab are in registers now, so the patch is free.
-    if (half_step == 2 * kSlabSteps - 1 - kReadAhead && slabs_after > 0) {
+    if (half_step == 2 * kSlabSteps - 2 && slabs_after > 0) {
       feed.share_slab();
       if (slabs_after > 1) feed.fetch_slab();
     }
@@ -94,6 +95,7 @@ struct Epilogue {
 template <bool kInside> DEVICE void write_outputs(const Epilogue& epilogue, const Sums& sums, Partials& partials) {
   const u32 first_cell = threadIdx.x / 32 * kEights;
   Floats cell[kTiles];
+  partials.await_opening();
 #pragma unroll
   for (int eight = 0; eight < kEights; eight++) {
 #pragma unroll
@@ -127,13 +129,13 @@ bitlinear_prefill(const Operands operands, const __grid_constant__ TensorMap map
   u32 index = blockIdx.x / kRanks;
   Tile tile(index, weight.features);
 
-  if (kPrefetchK && tile.first_token == 0)
-    prefetch_weights<kFeatures, kThreads>(weight, tile.first_feature, tile.k_begin,
-                                          lesser(tile.k_begin + lesser(kPrefetchK, kRankK), kIn));
+  if (tile.first_token == 0)
+    prefetch_weights<kFeatures, kThreads>(weight, tile.first_feature, tile.k_begin, lesser(tile.k_begin + kRankK, kIn));
   Engine engine(shared.ring, shared.barriers, map);
   partials.open();
   if (engine.is_feeder()) {
     engine.feed(tiles, weight.features);
+    partials.await_opening();
   } else {
     engine.become_worker();
     WeightFeed feed(weight, shared.patches[threadIdx.x / 32]);
@@ -151,7 +153,7 @@ bitlinear_prefill(const Operands operands, const __grid_constant__ TensorMap map
       feed.measure_scales();
       feed.share_slab();
       if (kSlabs > 1) feed.fetch_slab();
-      if (kReadAhead) feed.read(0);
+      feed.read(0);
 #pragma unroll 1
       for (int slab = 0; slab < kRankSteps / kSlabSteps; slab++)
         multiply_slab<kSlabSteps>(sums, fragments, feed, engine, kSlabs - 1 - slab);

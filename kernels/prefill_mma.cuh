@@ -31,12 +31,13 @@ struct Engine {
     for (int ahead = 0; ahead < kStages - 1; ahead++) fetch(ahead);
   }
 
+  DEVICE void await_stage() {
+    wait_for_copies<kStages - 2>();
+    __syncthreads();
+    fetch(step + kStages - 1);
+  }
+
   DEVICE void multiply(Sums& sums, const Fragments& fragments, int half) {
-    if (half == 0) {
-      wait_for_copies<kStages - 2>();
-      __syncthreads();
-      fetch(step + kStages - 1);
-    }
     const int lane = threadIdx.x % 32;
     const u8* first = piece(step, lane % 8, 4 * half + lane / 8);
 #pragma unroll

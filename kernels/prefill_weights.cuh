@@ -15,7 +15,7 @@ using Operand = Choose<kInt8 && kScaleLast, Int8, Value>::Type;
 using Sum = Choose<kSame<Operand, Int8>, int, float>::Type;
 static_assert(sizeof(Operand) <= 2 && !(kSame<Operand, Int8> && kIn >= 1 << 18));
 
-constexpr int kFeatures = 16 * kTiles * kWarps;
+constexpr int kWarps = kFeatures / (16 * kTiles);
 constexpr int kLaneFeatures = 2 * kTiles;
 constexpr int kStepBytes = 128;  // of each token: four tensor-core instructions deep
 constexpr int kStepK = kStepBytes / sizeof(Operand);
@@ -57,10 +57,10 @@ struct WeightFeed {
   int first_feature, next_k;  // this lane's
   const u8* next_codes;
   // Where nothing is loaded the old values stay. They meet zeros, or their results are dropped.
-  Words fetched_codes[kBases][kLaneFeatures] = {};
+  CodePiece fetched_codes[kBases][kLaneFeatures] = {};
   Scale fetched_scales[kBases][kLaneFeatures] = {};
   float magnitudes[kLaneFeatures];  // powers of two
-  // With kReadAhead, read from the patch half a step before they are decoded.
+  // Read from the patch half a step before they are decoded, which hides the latency.
   Words words[kBases][kLaneFeatures];
   Vector<u32, kLaneFeatures> scales[kBases];
 
@@ -100,7 +100,7 @@ struct WeightFeed {
 #pragma unroll
       for (int row = 0; row < kLaneFeatures; row++) {
         if (row >= rows) continue;
-        fetched_codes[base][row] = load_codes(codes + row * kRowBytes, kRowBytes - next_k / 4);
+        fetched_codes[base][row].load(weight, codes + row * kRowBytes);
         if constexpr (!kScaleLast) fetched_scales[base][row] = scales[kMatrixScale ? 0 : row * kGroups];
       }
     }
@@ -115,7 +115,7 @@ struct WeightFeed {
       Vector<u32, kLaneFeatures> pairs;
 #pragma unroll
       for (int row = 0; row < kLaneFeatures; row++) {
-        const Words& stored = fetched_codes[base][row];
+        const Words stored = fetched_codes[base][row].words();
 #pragma unroll
         for (int half = 0; half < WeightPatch::kHalves; half++) {
           Words piece;
@@ -131,7 +131,7 @@ struct WeightFeed {
           pairs[row] = round_pair<Value>(scale, scale);
         }
       }
-      if constexpr (!kScaleLast) patch.scales[base][8 * member + quad] = pairs;
+      if constexpr (!kScaleLast) patch.scales[base][4 * quad + member] = pairs;
     }
     __syncwarp();
   }
@@ -143,7 +143,7 @@ struct WeightFeed {
     for (int base = 0; base < kBases; base++) {
 #pragma unroll
       for (int row = 0; row < kLaneFeatures; row++) words[base][row] = patch.codes[base][row][loader][8 * half + quad];
-      if (!kScaleLast && half == 0) scales[base] = patch.scales[base][8 * loader + quad];
+      if (!kScaleLast && half == 0) scales[base] = patch.scales[base][4 * quad + loader];
     }
   }
 

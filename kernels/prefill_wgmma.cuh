@@ -64,9 +64,10 @@ struct Engine {
   // Without the pins the zeroing sinks in among the wgmmas, and ptxas then runs them one at a time.
   DEVICE void begin(Sums& sums, const Operands&, const Tile&) { pin_all(sums); }
 
+  DEVICE void await_stage() { wait_for_phase(&barriers.filled[slot], parity); }
+
   // `half_step` counts from the start of the stage.
   DEVICE void multiply(Sums& sums, const Fragments& fragments, int half_step) {
-    if (half_step == 0) wait_for_phase(&barriers.filled[slot], parity);
     const u32 tile = wgmma_address(ring) + slot * (kStageBytes / 16) + (half_step / 2 * kTileBytes + half_step % 2 * kStepBytes / 2) / 16;
     wgmma_fence();
 #pragma unroll

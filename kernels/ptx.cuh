@@ -148,9 +148,8 @@ DEVICE void wait_for_phase(u64* barrier, int parity) {
       "@!done bra retry; }" ::"r"(shared_address(barrier)), "r"(parity) : "memory");
 }
 
-DEVICE void sync_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-}
+DEVICE void arrive_in_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void wait_for_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 // Stores at the same place in another block of the cluster, and counts the bytes on its barrier.
 DEVICE void send_to_rank(int rank, Floats* shared, const Floats& values, u64* barrier) {

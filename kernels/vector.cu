@@ -18,10 +18,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) bitlinea
   PlainToken token{reinterpret_cast<const Value*>(operands.x)};
   const int wanted_feature = blockIdx.x * kFeatures;
   VectorProduct product(at<Shared>(shared_memory()), operands.weight, token, wanted_feature);
-  if (!kLateStart) let_next_kernel_start();
   product.prefetch();
   wait_for_previous_kernel();
-  if (kLateStart) let_next_kernel_start();
+  let_next_kernel_start();
   const float result = product.run();
   const int feature = product.first_feature + threadIdx.x;
   if (threadIdx.x < kFeatures && feature >= wanted_feature) store_output(operands.out + feature, result);

@@ -1,35 +1,37 @@
-// The product of one token with kTiles x 16 features, by one block.
+// The product of one token with kFeatures features, by one block. They need not fill their tiles
+// of 16: an even share of the loads for each multiprocessor is worth some idle tensor-core rows.
 //
 // The block's kWarps warps take slabs of 256 inputs in turn. A warp loads the codes of its slab
 // straight into registers, converts its own inputs meanwhile, and meets the others only at the end.
 #pragma once
 #include "codes.cuh"
 #include "output.cuh"
+#include "prefetch.cuh"
 #include "vector_token.cuh"
 
 constexpr int kThreads = 32 * kWarps;
-constexpr int kFeatures = 16 * kTiles;
+constexpr int kTiles = ceil_div(kFeatures, 16);
 constexpr int kSlabs = ceil_div(kIn, kSlabK);
 constexpr int kRounds = ceil_div(kSlabs, kWarps);
 static_assert(kFeatures <= kThreads);
 
 struct Shared {
   Slab slabs[kWarps];
-  Vector<float, 2> sums[kWarps][kFeatures];
+  Vector<float, 2> sums[kWarps][16 * kTiles];
   u32 maxima[kWarps];
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
 // One warp's weights for a slab. A lane holds 64 inputs of features quad and quad + 8 of each tile.
 struct SlabWeights {
-  Words codes[kTiles][kBases][2];
-  Scale scales[kTiles][kBases][2];
+  CodePiece codes[kTiles][kBases][2] = {};
+  Scale scales[kTiles][kBases][2] = {};
 
   const u8* first_codes;
   const Scale* first_scales;
-  int features;
+  const Weight& weight;
 
-  DEVICE SlabWeights(const Weight& weight, int first_feature) : features(weight.features) {
+  DEVICE SlabWeights(const Weight& weight, int first_feature) : weight(weight) {
     const u64 feature = first_feature + threadIdx.x % 32 / 4;
     first_codes = weight.codes + feature * kRowBytes + threadIdx.x % 4 * 16;
     first_scales = weight.scales + (kMatrixScale ? 0 : feature * kGroups);
@@ -42,10 +44,10 @@ struct SlabWeights {
 #pragma unroll
     for (int i = 0; i < kTiles * kBases * 2; i++) {
       const int tile = i / 2 / kBases, base = i / 2 % kBases, half = i % 2, feature = 16 * tile + 8 * half;
-      const u64 plane = u64(base) * features;
-      codes[tile][base][half] = {};
+      const u64 plane = u64(base) * weight.features;
+      if (feature >= kFeatures || feature + 8 > kFeatures && feature + threadIdx.x % 32 / 4 >= kFeatures) continue;
       if (kIn % kSlabK == 0 || input < kIn)
-        codes[tile][base][half] = load_codes(first_codes + k / 4 + plane * kRowBytes + feature * kRowBytes, kRowBytes - input / 4);
+        codes[tile][base][half].load(weight, first_codes + k / 4 + plane * kRowBytes + feature * kRowBytes);
       if constexpr (!kScaleLast)
         scales[tile][base][half] = kMatrixScale ? first_scales[base] : (first_scales + group + plane * kGroups)[feature * kGroups];
     }
@@ -57,7 +59,8 @@ struct SlabWeights {
       float scaled[2] = {};
 #pragma unroll
       for (int base = 0; base < kBases; base++) {
-        const Words upper = traded(codes[tile][base][0]), lower = traded(codes[tile][base][1]);
+        const Words upper = traded(codes[tile][base][0].words());
+        const Words lower = 16 * tile + 8 < kFeatures ? traded(codes[tile][base][1].words()) : Words{};
         int sums[kParts][4] = {};
 #pragma unroll
         for (int word = 0; word < 4; word++) {
@@ -113,7 +116,7 @@ template <class Token> struct VectorProduct {
   // Before the wait for the previous kernel. kEarly is for weights that no kernel is writing.
   DEVICE void prefetch() {
     if (kEarly) weights.load(slab_k(0));
-    if (kPrefetchK) prefetch_weights<kFeatures, kThreads>(weight, first_feature, 0, lesser(kPrefetchK, kIn));
+    prefetch_weights<kFeatures, kThreads>(weight, first_feature, 0, kIn);
   }
 
   // Thread i gets the output of feature first_feature + i.
@@ -137,10 +140,13 @@ template <class Token> struct VectorProduct {
       __syncwarp();
       Words operands[4];
       shared.slabs[warp].read(operands);
-      weights.multiply(totals, operands, unit);
-      if (++round == kRounds || !has_slab(round)) break;
-      stored = token.load(slab_k(round));
-      weights.load(slab_k(round));
+      const bool more = ++round < kRounds && has_slab(round);
+      const SlabWeights current = weights;
+      if (more) stored = token.load(slab_k(round));
+      if (more && kFetchAhead) weights.load(slab_k(round));
+      current.multiply(totals, operands, unit);
+      if (!more) break;
+      if (!kFetchAhead) weights.load(slab_k(round));
       __syncwarp();
     }
 

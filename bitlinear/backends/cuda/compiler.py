@@ -10,15 +10,14 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from bitlinear.backends.base import BackendUnavailable
+
 _PACKAGE = Path(__file__).resolve().parents[2]
 # Inside the package once installed, beside it in a checkout.
 KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
 
-_OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--diag-suppress=177,179,186,550")
-
-
-class CompileError(RuntimeError):
-    """NVRTC refused a kernel."""
+# The suppressed warnings are about code that a variant's constants leave unused.
+_OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--diag-suppress=128,177,179,186,550")
 
 
 class Compiled(NamedTuple):
@@ -64,8 +63,10 @@ def compile_source(source: str, arch: str) -> Compiled:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = read("ProgramLog").decode(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            version = nvrtc_version()
-            raise CompileError(f"NVRTC {version} cannot compile for {arch}: {status.name}\n{log}")
+            raise BackendUnavailable(
+                f"NVRTC {nvrtc_version()} cannot compile a kernel for {arch} ({status.name}):\n{log}",
+                "upgrade NVRTC, and if that does not help, report this message",
+            )
         return Compiled(read("CUBIN"), read("PTX").decode().rstrip("\0"), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

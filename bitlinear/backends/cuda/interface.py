@@ -14,6 +14,14 @@ class Hardware(NamedTuple):
         return self.capability == (9, 0)
 
 
+# For planning and compiling where the GPU is absent.
+KNOWN_HARDWARE = {
+    "a100": Hardware((8, 0), 108, 163 << 10),
+    "rtx4090": Hardware((8, 9), 128, 99 << 10),
+    "h100": Hardware((9, 0), 132, 227 << 10),
+}
+
+
 class Kernel(NamedTuple):
     name: str
     source: str

@@ -14,6 +14,7 @@ from bitlinear.packing import ceil_div
 _OPERANDS = "QQQi4xQQQi4x"
 _TENSOR_MAP = "128s"
 _ALIGNMENT = 16
+_UNPACK_SCRATCH_BYTES = 128 << 20
 _REMEMBERED_ROW_COUNTS = 4096
 
 
@@ -53,6 +54,13 @@ def kernel_of(variant: Variant, problem: Problem) -> Kernel:
     )
 
 
+def kernels_of(variant: Variant, problem: Problem) -> list[Kernel]:
+    """All that a variant launches, in order."""
+    rounded = variant.rounded_input(problem) if isinstance(variant, Tiled) else None
+    first = [] if rounded is None else [_quantize_kernel(problem, rounded)]
+    return [*first, kernel_of(variant, problem)]
+
+
 def build(variant: Variant, problem: Problem, device: Device) -> Product:
     if isinstance(variant, Tiled):
         return _tiled(variant, problem, device)
@@ -60,14 +68,14 @@ def build(variant: Variant, problem: Problem, device: Device) -> Product:
     return _unpack_then_matmul(variant, problem, device)
 
 
-def quantize_variant(problem: Problem, rounded: torch.dtype) -> tuple[Quantize, Problem]:
-    """The kernel that rounds the input, and a problem cut down to what it depends on."""
+def _quantize_kernel(problem: Problem, rounded: torch.dtype) -> Kernel:
     pieces = ceil_div(problem.in_features, Quantize.PIECE)
     threads = min(max(1 << (ceil_div(pieces, 2) - 1).bit_length(), 32), 512)
+    # Layers that differ only in their weights share this kernel.
     inputs_only = problem._replace(
         bases=1, group_size="row", scale_dtype=torch.float32, bias_dtype=None
     )
-    return Quantize(rounded, threads), inputs_only
+    return kernel_of(Quantize(rounded, threads), inputs_only)
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
@@ -87,7 +95,7 @@ def _tiled(variant: Tiled, problem: Problem, device: Device) -> Product:
 
     rounded = variant.rounded_input(problem)
     if rounded is not None:
-        quantize = device.load(kernel_of(*quantize_variant(problem, rounded)))
+        quantize = device.load(_quantize_kernel(problem, rounded))
         row_bytes = round_up(width, Quantize.PIECE) * rounded.itemsize
     else:
         row_bytes = round_up(width * problem.dtype.itemsize, _ALIGNMENT)
@@ -128,10 +136,12 @@ def _tiled(variant: Tiled, problem: Problem, device: Device) -> Product:
 def _unpack_then_matmul(variant: Unpack, problem: Problem, device: Device) -> Product:
     launch = device.load(kernel_of(variant, problem))
     features, width = problem.out_features, problem.in_features
-    most = max((variant.scratch_mib << 20) // (width * problem.dtype.itemsize), 1)
+    most = max(_UNPACK_SCRATCH_BYTES // (width * problem.dtype.itemsize), 1)
     # Even slices of whole cuBLAS tiles.
     step = min(round_up(ceil_div(features, ceil_div(features, most)), 128), most, features)
-    scale_bytes = 0 if problem.group_size == "matrix" else problem.groups * problem.scale_dtype.itemsize
+    scale_bytes = (
+        0 if problem.group_size == "matrix" else problem.groups * problem.scale_dtype.itemsize
+    )
 
     def product(
         x: torch.Tensor,

@@ -80,15 +80,15 @@ def declaration(name: str, value: int | torch.dtype) -> str:
 class Tiled(Variant):
     """A product whose clusters of `ranks` blocks each own `features` x `tokens` outputs."""
 
+    features: int
     tokens: int
-    tiles: int  # of 16 features, for each warp
     ranks: int
     prefetch_k: int  # inputs whose weights a block sends to the L2 cache ahead of its start
     resident_blocks: int  # that must fit on one multiprocessor, which caps the registers
 
-    @property
-    def features(self) -> int:
-        raise NotImplementedError
+    def rank_k(self, problem: Problem) -> int:
+        """The inputs that fall to one block."""
+        return round_up(ceil_div(problem.in_features, self.ranks), SLAB)
 
     def blocks(self, out_features: int, rows: int) -> int:
         return ceil_div(out_features, self.features) * ceil_div(rows, self.tokens) * self.ranks
@@ -111,12 +111,8 @@ class Vector(Tiled):
     family: ClassVar[str] = "vector"
 
     warps: int
-    early: bool = False
-    late_start: bool = True
-
-    @property
-    def features(self) -> int:
-        return 16 * self.tiles
+    fetch_ahead: bool  # whether a warp loads its next slab before it multiplies this one
+    early: bool = False  # whether it loads its first while the previous kernel still runs
 
     def block_threads(self) -> int:
         return 32 * self.warps
@@ -126,7 +122,7 @@ class Vector(Tiled):
 
     def shared_bytes(self, problem: Problem) -> int:
         digits = 1 if problem.activations == "int8" else 4
-        return self.warps * (320 * digits + 8 * self.features + 16)
+        return self.warps * (320 * digits + 8 * round_up(self.features, 16) + 16)
 
 
 @dataclass(frozen=True)
@@ -135,24 +131,20 @@ class Decode(Tiled):
 
     family: ClassVar[str] = "decode"
 
-    stages: int
-    warps_n: int
+    tiles: int  # of 16 features, for each warp
     warps_k: int
     quantize_here: bool
+    stages: int = 2
 
     @property
-    def features(self) -> int:
-        return 16 * self.tiles * self.warps_n
+    def warps(self) -> int:
+        return self.features // (16 * self.tiles) * self.warps_k
 
     def block_threads(self) -> int:
-        return 32 * self.warps_n * self.warps_k
+        return 32 * self.warps
 
     def rounded_input(self, problem: Problem) -> torch.dtype | None:
         return torch.int8 if problem.activations == "int8" and not self.quantize_here else None
-
-    def rank_k(self, problem: Problem) -> int:
-        """The inputs that fall to one block."""
-        return round_up(ceil_div(problem.in_features, self.ranks), SLAB)
 
     def shared_bytes(self, problem: Problem) -> int:
         stage_k, rank_k = SLAB * self.warps_k, self.rank_k(problem)
@@ -174,15 +166,19 @@ class Prefill(Tiled):
     family: ClassVar[str] = "prefill"
     STEP_BYTES: ClassVar[int] = 128
 
+    tiles: int  # of 16 features, for each warp
     stages: int
-    warps: int  # that multiply; wgmma has four more that feed them
+    stage_steps: int
     wgmma: bool
-    stage_steps: int = 1
-    read_ahead: bool = True
 
     @property
-    def features(self) -> int:
-        return 16 * self.tiles * self.warps
+    def warps(self) -> int:
+        """Those that multiply. With wgmma, four more feed them."""
+        return self.features // (16 * self.tiles)
+
+    def rank_k(self, problem: Problem) -> int:
+        step_k = self.STEP_BYTES // self.operand(problem).itemsize
+        return round_up(ceil_div(problem.in_features, self.ranks), step_k)
 
     def block_threads(self) -> int:
         return 32 * (self.warps + 4 * self.wgmma)
@@ -255,7 +251,6 @@ class Unpack(Variant):
 
     family: ClassVar[str] = "unpack"
 
-    scratch_mib: int = 64
     threads: int = 256
     features_each: int = 4  # for each thread, so that several loads are in flight
 

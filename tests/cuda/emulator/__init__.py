@@ -14,7 +14,8 @@ from pathlib import Path
 from bitlinear.backends.cuda.compiler import KERNELS
 from bitlinear.backends.cuda.interface import Hardware
 
-H100 = Hardware((9, 0), 132, 227 << 10)
+# Few multiprocessors, so that persistent blocks take several tiles even in a small test.
+SMALL_HOPPER = Hardware((9, 0), 3, 227 << 10)
 
 _FLAGS = "-std=c++20 -O1 -w -shared -fPIC -fno-gnu-unique -ffp-contract=off -fno-strict-aliasing"
 _ENTRY = """
@@ -31,7 +32,7 @@ extern "C" const char* emulate(const char* packed, int grid) {{
 
 
 class EmulatedGpu:
-    def __init__(self, folder, hardware=H100):
+    def __init__(self, folder, hardware=SMALL_HOPPER):
         self.folder, self.hardware, self.libraries = Path(folder), hardware, {}
         for path in [*KERNELS.glob("*.cu*"), *Path(__file__).parent.glob("*.*h")]:
             shutil.copyfile(path, self.folder / path.name)

@@ -106,7 +106,8 @@ inline void wait_for_phase(u64* barrier, int parity) {
   while (at<Mbarrier>(barrier).phase == parity) yield();
 }
 
-inline void sync_cluster() { cluster_barrier.pass(); }
+inline void arrive_in_cluster() { cluster_barrier.arrive(); }
+inline void wait_for_cluster() { cluster_barrier.wait(0); }
 inline void send_to_rank(int rank, Floats* shared, const Floats& values, u64* barrier) {
   const long distance = blocks[rank].shared - shared_memory();
   at<Floats>(reinterpret_cast<u8*>(shared) + distance) = values;

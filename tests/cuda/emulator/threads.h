@@ -20,11 +20,17 @@ static bool stalled;  // cleared whenever a thread gets on
 
 struct Barrier {
   int size, waiting, generation;
-  void pass() {
-    const int mine = generation;
+  void arrive() {
     stalled = false;
     if (++waiting == size) waiting = 0, generation++;
-    while (generation == mine) yield();
+  }
+  void wait(int arrived_in) {
+    while (generation == arrived_in) yield();
+  }
+  void pass() {
+    const int mine = generation;
+    arrive();
+    wait(mine);
   }
 };
 

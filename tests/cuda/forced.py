@@ -1,0 +1,119 @@
+"""Run a chosen kernel variant, whatever the planner would pick, on the GPU or the emulator."""
+
+import random
+from dataclasses import dataclass
+
+import torch
+from reference import DTYPES, random_case
+
+from bitlinear.backends.base import Problem
+from bitlinear.backends.cuda import products
+from bitlinear.backends.cuda.variants import Decode, Prefill, Unpack, Vector
+
+HALF, BFLOAT, FLOAT = DTYPES
+
+
+@dataclass
+class Target:
+    gpu: object
+    device: torch.device
+
+    def case(self, problem, **options):
+        _, _, bases, group_size, activations, _, scale_dtype, bias_dtype = problem
+        format_ = (bases, group_size, activations, scale_dtype, bias_dtype)
+        return random_case(*problem[:2], *format_, device=self.device, **options)
+
+    def run(self, variant, problem, case, x):
+        """The output lies between two guard rows, and all start as NaN."""
+        guarded = torch.full((len(x) + 16, problem.out_features), torch.nan, device=x.device)
+        guarded = guarded.to(x.dtype)
+        out = guarded[8:-8]
+        product = products.build(variant, problem, self.gpu)
+        product(x, case.packed.data, case.packed.scales, case.bias, out, len(x))
+        assert guarded[:8].isnan().all() and guarded[-8:].isnan().all()
+        return out
+
+
+def problem(n, k, bases=1, group="row", activations="float", dtype=BFLOAT, scale=HALF, bias=None):
+    return Problem(n, k, bases, group, activations, dtype, scale, bias)
+
+
+def vector(features=16, warps=2, fetch_ahead=False, prefetch_k=256):
+    return Vector(features, 1, 1, prefetch_k, 1, warps, fetch_ahead)
+
+
+def decode(features=32, tokens=16, ranks=1, tiles=1, warps_k=2, quantize_here=False, prefetch_k=0):
+    return Decode(features, tokens, ranks, prefetch_k, 1, tiles, warps_k, quantize_here)
+
+
+def wgmma(features=64, tokens=32, ranks=1, stage_steps=1, prefetch_k=0):
+    return Prefill(features, tokens, ranks, prefetch_k, 1, 1, 3, stage_steps, True)
+
+
+def mma(tiles=1, tokens=32):
+    return Prefill(64 * tiles, tokens, 1, 0, 1, tiles, 3, 1, False)
+
+
+def needs_hopper(variant):
+    return getattr(variant, "wgmma", False) or getattr(variant, "ranks", 1) > 1
+
+
+FAMILIES = {
+    "vector": vector(),
+    "decode": decode(),
+    "decode-split": decode(ranks=2),
+    "wgmma": wgmma(),
+    "wgmma-split": wgmma(ranks=2),
+    "mma": mma(),
+    "unpack": Unpack(),
+}
+
+
+def random_settings(family, seed):
+    """A variant, a problem at the edges of its tiles, and row counts around its token tile."""
+    rng = random.Random(f"{family}{seed}")
+    pick = rng.choice
+    # These cycle with the seed, so that a few seeds cover each value.
+    bases = (1, 2, 1, 3, 1, 4)[seed % 6]
+    group = ("row", 64, "matrix", 128, 192, "row", 512, "matrix")[seed % 8 if seed % 6 else 0]
+    activations = "int8" if seed % 5 in (1, 2) or seed % 12 == 6 else "float"
+    dtype = DTYPES[(seed + seed // 6) % 3] if family in ("vector", "decode") else pick(DTYPES[:2])
+    scale, bias = pick(DTYPES), pick([None, *DTYPES])
+    k = pick([1, 3, 31, 63, 65, 96, 255, 257, 576, 1023, 1024, 1028, 1365, 1536, 1552, 2049])
+    slabs, prefetch_k = -(-k // 256), pick([0, 256, k])
+
+    if family == "vector":
+        features = pick([8, 12, 16, 20, 32])
+        variant = vector(features, min(pick([1, 2, 3, 5]), slabs), pick([False, True]), prefetch_k)
+    elif family == "decode":
+        here = activations == "int8" and pick([False, True])
+        tiles = pick([1, 2])
+        variant = decode(
+            16 * tiles * pick([1, 2] if here else [1, 2, 3]),
+            pick([4, 8, 16]),
+            1 if here else pick([1, 1, 2, 4, 5]),
+            tiles,
+            pick([1, 2] if here else [1, 2, 3]),
+            here,
+            prefetch_k,
+        )
+    elif family == "wgmma":
+        tokens = pick([16, 32, 64, 96, 160, 256])
+        ranks = pick([1, 2, 4, 7]) if tokens <= 96 else 1
+        features = 128 if tokens > 160 else pick([64, 128])
+        variant = wgmma(features, tokens, ranks, pick([1, 2]) if tokens <= 32 else 1, prefetch_k)
+    elif family == "mma":
+        variant = mma(pick([1, 2]) if bases == 1 else 1, pick([32, 64]))
+    else:
+        k, activations, bias = -(-k // 8) * 8, "float", bias and dtype
+        scale = HALF if dtype == HALF else scale
+        return (
+            Unpack(),
+            problem(pick([1, 33, 130]), k, bases, group, "float", dtype, scale, bias),
+            [9],
+        )
+
+    size = variant.features
+    n = pick([size, size + 1, 2 * size - 1, 2 * size + 2] + [1, 5] * (family != "vector"))
+    rows = [1] if family == "vector" else [variant.tokens - 1, variant.tokens + 1]
+    return variant, problem(n, k, bases, group, activations, dtype, scale, bias), rows

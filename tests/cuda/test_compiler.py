@@ -1,0 +1,103 @@
+"""Compiling and caching, which need NVRTC but no GPU."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from forced import FLOAT, HALF, problem, vector
+
+from bitlinear.backends.base import BackendUnavailable
+from bitlinear.backends.cuda import compiler, products
+from bitlinear.backends.cuda.interface import KNOWN_HARDWARE
+from bitlinear.backends.cuda.plan import plan
+
+pytest.importorskip("cuda.bindings.nvrtc")
+
+SOURCE = vector().source(problem(16, 512))
+CALLS = [
+    *((problem(4096, 4096), rows) for rows in (1, 16, 128, 2048)),
+    *((problem(2560, 6912, activations="int8", dtype=HALF), rows) for rows in (1, 4, 16, 2048)),
+    *((problem(4096, 4096, 3, 64, bias=FLOAT), rows) for rows in (1, 16, 128)),
+    (problem(4096, 4096, 2, 128), 8192),
+    (problem(1001, 5461, 2, 192, dtype=FLOAT), 16),
+]
+
+
+@pytest.mark.parametrize("hardware", KNOWN_HARDWARE.values(), ids=KNOWN_HARDWARE)
+def test_every_family_compiles_into_good_code(hardware):
+    families = set()
+    for settings, rows in CALLS:
+        variant = plan(settings, rows, hardware, may_unpack=True)
+        for kernel in products.kernels_of(variant, settings):
+            log = compiler.compile_source(
+                kernel.source, compiler.architecture(hardware.capability)
+            ).log
+            families.add(kernel.name.removeprefix("bitlinear_"))
+            assert "warning" not in log and "Performance Loss" not in log, (variant, log)
+            assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64, (variant, log)
+            if kernel.name == "bitlinear_prefill" and variant.wgmma:
+                # Warps that claim more registers than their block was launched with wait for ever.
+                launched = 65536 // (kernel.threads * variant.resident_blocks) // 8 * 8
+                assert f"Used {launched} registers" in log
+    assert families == {"vector", "decode", "prefill", "quantize", "unpack"}
+
+
+def test_kernels_include_only_their_own_files():
+    files = list(compiler.KERNELS.glob("*.cu*"))
+    included = {name for path in files for name in re.findall(r"#include (\S+)", path.read_text())}
+    assert included and included <= {f'"{path.name}"' for path in files}
+
+
+@pytest.fixture
+def compiles(monkeypatch, tmp_path):
+    """The sources that reached NVRTC, with the cache in a fresh folder."""
+    monkeypatch.setenv("BITLINEAR_CACHE", str(tmp_path / "cache"))
+    seen, compile_source = [], compiler.compile_source
+    monkeypatch.setattr(
+        compiler, "compile_source", lambda *args: seen.append(args) or compile_source(*args)
+    )
+    return seen
+
+
+def cached(arch="sm_80"):
+    with compiler.cubin_file(SOURCE, arch) as path:
+        assert path.read_bytes().startswith(b"\x7fELF")
+        return path
+
+
+def test_cache_key_covers_the_target_and_included_files(compiles, monkeypatch):
+    assert cached() == cached() and len(compiles) == 1
+    cached("sm_89")
+    edited = dict(compiler._kernel_files())
+    edited[b"codes.cuh"] += b"\n// edited\n"
+    monkeypatch.setattr(compiler, "_kernel_files", lambda: edited)
+    cached()
+    assert len(compiles) == 3
+
+
+@pytest.mark.parametrize("spoil", [lambda data: b"", lambda data: data[:500] + b"?" + data[501:]])
+def test_a_corrupt_entry_is_compiled_again(compiles, spoil):
+    path = cached()
+    intact = path.read_bytes()
+    path.write_bytes(spoil(intact))
+    assert cached().read_bytes() == intact and len(compiles) == 2
+
+
+def test_an_unwritable_cache_warns_and_still_works(compiles, tmp_path):
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    with pytest.warns(RuntimeWarning, match="set BITLINEAR_CACHE"):
+        cached()
+
+
+def test_a_compile_error_carries_the_log():
+    with pytest.raises(BackendUnavailable, match="nonsense"):
+        compiler.compile_source("int x = nonsense;", "sm_80")
+
+
+def test_show_kernel_prints_registers_and_ptx():
+    script = Path(__file__).parents[2] / "scripts" / "show_kernel.py"
+    command = [sys.executable, script, "2560x2560", "--rows", "128", "--ptx"]
+    output = subprocess.check_output(command, text=True)
+    assert "registers" in output and "spill" in output and "wgmma.mma_async" in output

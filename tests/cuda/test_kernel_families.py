@@ -1,0 +1,126 @@
+"""Each kernel family, forced, against float64."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from forced import (
+    BFLOAT,
+    FAMILIES,
+    FLOAT,
+    HALF,
+    decode,
+    needs_hopper,
+    problem,
+    random_settings,
+    vector,
+)
+from reference import Case
+
+from bitlinear import PackedTensor
+from bitlinear.backends.cuda import products
+
+SWEPT = ("vector", "decode", "wgmma", "mma", "unpack")
+FUSED = [name for name in FAMILIES if name != "unpack"]
+
+
+def usable(target, variant):
+    if needs_hopper(variant) and not target.gpu.hardware.is_hopper:
+        pytest.skip("needs a Hopper GPU")
+    return variant
+
+
+def check_settings(target, variant, settings, row_counts):
+    case = target.case(settings)
+    for rows in row_counts:
+        x = case.input(rows, dtype=settings.dtype)
+        try:
+            case.check(x, target.run(variant, settings, case, x))
+        except AssertionError as error:
+            raise AssertionError(f"{variant}, {settings}, {rows} rows: {error}") from error
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("family", SWEPT)
+def test_emulated_formats_and_tile_edges(emulated, family, seed):
+    check_settings(emulated, *random_settings(family, seed))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", SWEPT)
+def test_formats_and_tile_edges(real, family):
+    drawn = [random_settings(family, seed) for seed in range(12 if family == "unpack" else 48)]
+    drawn = [each for each in drawn if real.gpu.hardware.is_hopper or not needs_hopper(each[0])]
+    kernels = {kernel for each in drawn for kernel in products.kernels_of(*each[:2])}
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(real.gpu.load, kernels))
+    for each in drawn:
+        check_settings(real, *each)
+
+
+def rows_of(target, variant, settings, case, x):
+    """The vector kernel takes one row at a time."""
+    if variant.family != "vector":
+        return target.run(variant, settings, case, x)
+    return torch.cat([target.run(variant, settings, case, row.clone()) for row in x.split(1)])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_identity_input_gives_back_every_valid_byte(target, family):
+    quads = torch.tensor(list(itertools.product((0, 1, -1), repeat=4)), device=target.device)
+    codes = ((quads % 3) << torch.arange(0, 8, 2, device=target.device)).sum(1).to(torch.uint8)
+    order = (torch.arange(81)[:, None] + 7 * torch.arange(128)) % 81
+    scales = torch.arange(1, 82, device=target.device).half().view(1, 81, 1) / 8
+    case = Case(PackedTensor(codes[order][None], scales, (81, 512), "row"), None, None, "float")
+    inputs = torch.arange(0, 512, 13 if family == "vector" else 1)
+    x = torch.eye(512, device=target.device, dtype=BFLOAT)[inputs]
+    out = rows_of(target, usable(target, FAMILIES[family]), problem(81, 512), case, x)
+    assert torch.equal(out.T.float(), (quads[order].flatten(1) * scales[0].float())[:, inputs])
+
+
+@pytest.mark.parametrize("activations", ["float", "int8"])
+@pytest.mark.parametrize("family", FUSED)
+def test_extreme_rows_stay_apart(target, family, activations):
+    settings = problem(81, 512, activations=activations)
+    case = target.case(settings)
+    x = case.input(7, dtype=BFLOAT)
+    x[1], x[2], x[3] = 0, x[2] * 1e30, x[3] * 1e-20
+    x[4, 300], x[5, 17] = torch.nan, torch.inf
+    out = rows_of(target, usable(target, FAMILIES[family]), settings, case, x)
+    assert out[4].isnan().all() and not out[5].isfinite().any() and not out[1].any()
+    finite = [0, 2, 6] if activations == "int8" else [0, 2, 3, 6]
+    case.check(x[finite], out[finite])
+
+
+@pytest.mark.parametrize("family", FUSED)
+def test_float16_holds_large_sums_and_tiny_scales(target, family):
+    settings = problem(40, 1024, bases=2, group=128, dtype=HALF, scale=FLOAT)
+    case = target.case(settings, scale=1e-8)
+    x = (case.input(2).abs() * 1e4).clamp(max=6e4).half()
+    case.check(x, rows_of(target, usable(target, FAMILIES[family]), settings, case, x))
+
+
+@pytest.mark.parametrize("variant", [vector(), decode(), decode(quantize_here=True)], ids=repr)
+def test_int8_rounds_ties_to_even_and_sums_exactly(target, variant):
+    settings = problem(16, 512, group="matrix", activations="int8", dtype=FLOAT)
+    trits = torch.randint(-1, 2, (1, 16, 512), device=target.device, dtype=torch.int8)
+    packed = PackedTensor.from_ternary(trits, torch.ones(1, 1, 1, device=target.device).half())
+    x = torch.randint(-127, 127, (1, 512), device=target.device) + 0.5
+    x[0, 0] = 127
+    assert (1 / x.max()) * 127 == 1
+    out = target.run(variant, settings, Case(packed, None, None, "int8"), x)
+    torch.testing.assert_close(
+        out.double(), x.round().double() @ trits[0].double().T, rtol=2e-7, atol=0
+    )
+
+
+def test_one_token_keeps_small_values_beside_an_outlier(target):
+    settings = problem(81, 512)
+    case = target.case(settings)
+    x = case.input(1, dtype=BFLOAT)
+    x[0, 5] = 1e6
+    out = target.run(vector(), settings, case, x)
+    unaffected = case.dense[:, 5] == 0
+    error = (out - case.expected(x))[0, unaffected].norm() / case.expected(x)[0, unaffected].norm()
+    assert error < 4e-3

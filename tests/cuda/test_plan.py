@@ -1,0 +1,86 @@
+"""The choice of kernel, without a GPU."""
+
+import pytest
+from forced import BFLOAT, FLOAT, HALF, needs_hopper, problem
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import DTYPES
+
+from bitlinear.backends.cuda import products
+from bitlinear.backends.cuda.interface import KNOWN_HARDWARE, Hardware
+from bitlinear.backends.cuda.plan import plan
+
+H100 = KNOWN_HARDWARE["h100"]
+HARDWARE = [
+    *KNOWN_HARDWARE.values(),
+    Hardware((9, 0), 16, 227 << 10),
+    Hardware((12, 0), 4, 99 << 10),
+]
+
+sizes = st.integers(1, 300) | st.integers(1, 300_000) | st.integers(1, 500).map(lambda n: 64 * n)
+problems = st.builds(
+    problem,
+    sizes,
+    sizes,
+    st.integers(1, 4),
+    st.sampled_from(["matrix", "row", 64, 128, 192]),
+    st.sampled_from(["float", "int8"]),
+    st.sampled_from(DTYPES),
+    st.sampled_from(DTYPES),
+    st.sampled_from([None, *DTYPES]),
+)
+
+
+@settings(max_examples=1500)
+@given(
+    problems, st.integers(1, 40) | st.integers(1, 20_000), st.sampled_from(HARDWARE), st.booleans()
+)
+def test_every_plan_can_launch(settings, rows, hardware, may_unpack):
+    variant = plan(settings, rows, hardware, may_unpack)
+    assert hardware.is_hopper or not needs_hopper(variant)
+    for kernel in products.kernels_of(variant, settings):
+        assert 32 <= kernel.threads <= 1024 and kernel.shared_bytes <= hardware.shared_bytes
+    if variant.family == "unpack":
+        assert may_unpack and settings.activations == "float"
+    if variant.family == "vector":
+        assert rows == 1 and variant.features <= settings.out_features
+    if variant.family in ("vector", "decode"):
+        assert variant.features <= variant.block_threads()
+    else:
+        assert settings.dtype != FLOAT
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows", "family"),
+    [
+        (problem(4096, 4096), 1, "vector"),
+        (problem(4096, 4096), 16, "decode"),
+        (problem(4096, 4096), 2048, "prefill"),
+        (problem(4096, 4096, 3, 64), 128, "prefill"),
+        (problem(4096, 4096, 3, 64), 8192, "unpack"),
+        (problem(4096, 4096, 3, 64, dtype=HALF, scale=FLOAT), 8192, "prefill"),
+        (problem(4096, 4096, 3, 64, bias=FLOAT, dtype=BFLOAT), 8192, "prefill"),
+        (problem(4096, 4096, dtype=FLOAT), 2048, "decode"),
+    ],
+)
+def test_families(settings, rows, family):
+    assert plan(settings, rows, H100, may_unpack=True).family == family
+
+
+@pytest.mark.parametrize("hardware", KNOWN_HARDWARE.values(), ids=KNOWN_HARDWARE)
+@pytest.mark.parametrize("settings", [problem(2560, 6912), problem(1536, 576, 3, 64)])
+def test_a_new_row_count_rarely_needs_a_new_kernel(settings, hardware):
+    assert len({plan(settings, rows, hardware, True) for rows in range(1, 2049)}) <= 20
+
+
+@pytest.mark.parametrize("activations", ["float", "int8"])
+def test_planned_product_on_the_emulator(emulated, activations):
+    settings = problem(70, 1100, activations=activations, bias=BFLOAT)
+    case = emulated.case(settings)
+    product = products.planned(settings, emulated.gpu, may_unpack=True)
+    for rows in (1, 3, 130, 1):
+        # An odd offset makes the product copy its input to an aligned place.
+        x = case.input(rows + 1, dtype=BFLOAT).flatten()[1 : 1 + rows * 1100].view(rows, 1100)
+        out = x.new_full((rows, 70), float("nan"))
+        product(x, case.packed.data, case.packed.scales, case.bias, out, rows)
+        case.check(x, out)
