@@ -220,6 +220,25 @@ def pack_trits(trits: torch.Tensor) -> torch.Tensor:
     return data
 
 
+def from_offset_codes(data: torch.Tensor) -> torch.Tensor:
+    """Bytes of four 2-bit `t + 1`, as most other formats have them -> the same in our codes."""
+    high, low = (data >> 1).bitwise_and_(_LOW_BITS), data & _LOW_BITS
+    if data.numel() and (high & low).max():
+        raise ValueError("it holds the code for +2, which is not ternary")
+    return low.bitwise_or_(high).bitwise_xor_(_LOW_BITS).mul_(2).bitwise_or_(high)
+
+
+def separate_codes(data: torch.Tensor) -> torch.Tensor:
+    """Bytes `[..., n]` -> `[4, ..., ceil(n / 4)]`: the first code of every byte, the second, ..."""
+    padded = F.pad(data, (0, -data.shape[-1] % TRITS_PER_BYTE)).contiguous()
+    words = padded.view(torch.int32)
+    # Four bytes are a 4 x 4 matrix of codes. Transpose its 2 x 2 corners, then swap two of them.
+    for shift, mask in ((6, 0x00CC00CC), (12, 0x0000F0F0)):
+        differing = (words >> shift).bitwise_xor_(words).bitwise_and_(mask)
+        words ^= differing.mul_(1 + (1 << shift))
+    return padded.unflatten(-1, (-1, TRITS_PER_BYTE)).movedim(-1, 0)
+
+
 def _decode(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Codes `[..., n]` -> trits `[..., 4 * n]`."""
     # Built on the device, since a copy from the host would break CUDA graph capture.

@@ -11,10 +11,15 @@ import numpy as np
 import torch
 
 from bitlinear.checkpoints.manifest import LayerRecord, about
-from bitlinear.checkpoints.readers.ggml_blocks import LOW_FIRST, offset_trits
 from bitlinear.checkpoints.readers.llama_family import complete_config
 from bitlinear.checkpoints.stored import Checkpoint, StoredLayer, StoredTensor, some_of
-from bitlinear.packing import MAX_BASES, TRITS_PER_BYTE, PackedTensor, codes_shape, pack_trits
+from bitlinear.packing import (
+    MAX_BASES,
+    TRITS_PER_BYTE,
+    PackedTensor,
+    codes_shape,
+    from_offset_codes,
+)
 
 _SCALES_OF = {"weight_packed": "scales", "weight_4bit": "scales_4bit"}
 _LOW_BITS = 0b01010101
@@ -185,5 +190,5 @@ def _read_layer(
             return PackedTensor.from_ternary(trits, factors.float().view(-1, 1, 1))
         data = data.permute(2, 0, 1) if data.dim() == 3 else data.flatten()
         if key.endswith("weight_4bit"):
-            data = pack_trits(offset_trits(data[..., None], LOW_FIRST).flatten(-2))
+            data = from_offset_codes(data)
         return from_cortex(data, factors, shape)

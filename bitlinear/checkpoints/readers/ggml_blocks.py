@@ -1,4 +1,4 @@
-"""ggml's ternary block types: bytes -> trits and scales."""
+"""ggml's ternary block types: bytes -> codes and scales."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,13 +7,12 @@ import numpy as np
 import torch
 
 from bitlinear.checkpoints.extras import require
+from bitlinear.packing import from_offset_codes, pack_trits, separate_codes
 
-LOW_FIRST, HIGH_FIRST = (0, 2, 4, 6), (6, 4, 2, 0)
-
-# uint8 [blocks, bytes] -> int8 trits [blocks, values] and float16 scales [blocks]
+# uint8 [blocks, bytes] -> our codes [blocks, values / 4] and float16 scales [blocks]
 Decoder = Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 
-_LOW_BITS = 0b01010101
+_RUN_BYTES = 32  # the four codes of a byte are inputs this far apart
 _HALF_ONE = np.ones(1, "<f2").view(np.uint8)
 
 
@@ -24,17 +23,14 @@ class BlockType(NamedTuple):
     decode: Decoder
 
 
-def offset_trits(codes: torch.Tensor, shifts: tuple[int, ...]) -> torch.Tensor:
-    """Bytes `[..., n]` of four 2-bit `t + 1` -> int8 `[..., 4 * n]`, a run of n for each shift."""
-    if (codes >> 1).bitwise_and_(codes).bitwise_and_(_LOW_BITS).max():
-        raise ValueError("it holds the code 3 (+2), which is not ternary")
-    runs = torch.stack([codes >> shift for shift in shifts], dim=-2)
-    return runs.bitwise_and_(3).view(torch.int8).sub_(1).flatten(-2)
+def decode_i2_s(data: torch.Tensor) -> torch.Tensor:
+    """Whole blocks -> our codes, flat. Unlike TQ2_0, a byte's high bits are its first input."""
+    return _runs(data).flip(1).flatten()
 
 
-def decode_i2_s(codes: torch.Tensor) -> torch.Tensor:
-    """Whole blocks of 32 bytes -> their trits, flat."""
-    return offset_trits(codes.view(-1, 32), HIGH_FIRST).flatten()
+def _runs(data: torch.Tensor) -> torch.Tensor:
+    """Codes `[n, 4, 8]`: for every 32 bytes, the run of inputs in each of their bit positions."""
+    return separate_codes(from_offset_codes(data).reshape(-1, _RUN_BYTES)).transpose(0, 1)
 
 
 def _half(columns: torch.Tensor) -> torch.Tensor:
@@ -47,22 +43,21 @@ def _decode_tq1_0(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     unscaled = blocks.numpy().copy()
     unscaled[:, -2:] = _HALF_ONE
     trits = gguf.dequantize(unscaled, gguf.GGMLQuantizationType.TQ1_0)
-    return torch.from_numpy(trits).to(torch.int8), _half(blocks[:, -2:])
+    return pack_trits(torch.from_numpy(trits).to(torch.int8)[None])[0], _half(blocks[:, -2:])
 
 
 def _decode_tq2_0(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    halves = blocks[:, :-2].unflatten(1, (2, 32))
-    return offset_trits(halves, LOW_FIRST).flatten(1), _half(blocks[:, -2:])
+    return _runs(blocks[:, :-2]).reshape(len(blocks), -1), _half(blocks[:, -2:])
 
 
 def _decode_q2_0(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    runs = offset_trits(blocks[:, 2:], LOW_FIRST).unflatten(1, (len(LOW_FIRST), -1))
-    return runs.transpose(1, 2).flatten(1), _half(blocks[:, :2])
+    return from_offset_codes(blocks[:, 2:]), _half(blocks[:, :2])
 
 
 def _decode_q1_0(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     bits = np.unpackbits(blocks[:, 2:].numpy(), axis=1, bitorder="little")
-    return torch.from_numpy(bits).view(torch.int8).mul_(2).sub_(1), _half(blocks[:, :2])
+    trits = torch.from_numpy(bits).view(torch.int8).mul_(2).sub_(1)
+    return pack_trits(trits[None])[0], _half(blocks[:, :2])
 
 
 I2_S = 36

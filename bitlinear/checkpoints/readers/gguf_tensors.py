@@ -14,13 +14,13 @@ from bitlinear.checkpoints.manifest import LayerRecord, about
 from bitlinear.checkpoints.readers.ggml_blocks import BLOCK_TYPES, I2_S, BlockType, decode_i2_s
 from bitlinear.checkpoints.stored import StoredLayer, StoredTensor, joined
 from bitlinear.fitting import coarsen
-from bitlinear.packing import TRITS_PER_BYTE, PackedTensor, codes_shape, pack_trits, row_slices
+from bitlinear.packing import TRITS_PER_BYTE, PackedTensor, codes_shape, row_slices
 
 _FLOAT_TYPES = {0: torch.float32, 1: torch.float16, 28: torch.float64, 30: torch.bfloat16}
 # bitnet.cpp has used these ids for its lookup-table layouts, and upstream reuses one of them.
 _BITNET_CPP_TYPES = {37: "I8_S", 38: "TL1", 39: "TL2 (or MXFP4)"}
 _I2_S_BLOCK, _I2_S_TAIL = 128, 32
-_SLICE_ELEMENTS = 1 << 20
+_SLICE_ELEMENTS = 1 << 22
 
 
 class UnsupportedType(ValueError):
@@ -56,7 +56,7 @@ class TensorReader:
         )
 
     def _open_i2_s(self, info: TensorInfo) -> StoredLayer:
-        if info.size % _I2_S_BLOCK:
+        if info.size % _I2_S_BLOCK or info.shape[1] % TRITS_PER_BYTE:
             raise ValueError(f"{info.name}: {list(info.shape)} is not whole blocks of I2_S")
         nbytes = self._checked_size(info, info.size // TRITS_PER_BYTE + _I2_S_TAIL)
         if not self._fills(info, nbytes):
@@ -136,21 +136,16 @@ def _read_blocks(path: Path, info: TensorInfo, block: BlockType) -> PackedTensor
     scales = data.new_empty((1, out_features, in_features // block.values), dtype=torch.float16)
     with about(info.name):
         for rows, stored in _row_ranges(path, info, info.size // block.values * block.nbytes):
-            trits, factors = block.decode(stored.view(-1, block.nbytes))
-            data[:, rows] = pack_trits(trits.reshape(1, -1, in_features))
+            codes, factors = block.decode(stored.view(-1, block.nbytes))
+            data[:, rows] = codes.reshape(len(stored), -1)
             scales[:, rows] = factors.view(len(stored), -1)
         return coarsen(PackedTensor(data, scales, info.shape, block.values))
 
 
 def _read_i2_s(path: Path, info: TensorInfo) -> PackedTensor:
-    out_features, in_features = info.shape
-    data = torch.empty(codes_shape(1, info.shape), dtype=torch.uint8, device="cpu")
+    size = info.size // TRITS_PER_BYTE
+    scale = tensor_at(path, info.offset + size, torch.float32, (1, 1, 1)).read()
     with about(info.name):
-        # Blocks run on across rows, but this many rows always end with a block.
-        for start in range(0, out_features, _I2_S_BLOCK):
-            count = min(_I2_S_BLOCK, out_features - start)
-            offset = info.offset + start * in_features // TRITS_PER_BYTE
-            trits = decode_i2_s(read_bytes(path, offset, count * in_features // TRITS_PER_BYTE))
-            data[:, start : start + count] = pack_trits(trits.view(1, count, in_features))
-        scale = tensor_at(path, info.offset + info.size // TRITS_PER_BYTE, torch.float32, (1, 1, 1))
-        return PackedTensor(data, scale.read(), info.shape, "matrix")
+        # Blocks run on across rows.
+        codes = decode_i2_s(read_bytes(path, info.offset, size))
+        return PackedTensor(codes.view(1, info.shape[0], -1), scale, info.shape, "matrix")
