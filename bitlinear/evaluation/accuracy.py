@@ -60,7 +60,7 @@ class Reference:
                     f"its output is {list(rows.shape)}, but the original's {list(original.shape)}"
                 )
             sums["rows"] += len(rows)
-            for part in row_slices(*rows.shape, _SLICE_ELEMENTS):
+            for part in row_slices(len(rows), rows.shape[1], _SLICE_ELEMENTS):
                 pair = rows[part].float(), original[part].float()
                 if has_logits(output):
                     terms = _logit_terms(*pair, None if targets is None else targets[part])

@@ -77,10 +77,9 @@ class Int4Linear(nn.Module):
         if self.out_features % 16 or self.in_features % INT4_GROUP:
             raise RuntimeError(f"it needs multiples of 16 outputs and {INT4_GROUP} inputs")
         if self.codes.is_cuda:
-            if self.in_features % (2 * INT4_GROUP):
-                raise RuntimeError(f"it needs multiples of {2 * INT4_GROUP} inputs")
+            inner_tiles = 4 if self.in_features % 128 else 8  # of 16 inputs each
             pairs = self.codes[:, ::2] << 4 | self.codes[:, 1::2]
-            self.codes = torch._convert_weight_to_int4pack(pairs, 8)
+            self.codes = torch._convert_weight_to_int4pack(pairs, inner_tiles)
             self.ranges = self.ranges.bfloat16()
         else:
             self.codes = torch._convert_weight_to_int4pack_for_cpu(self.codes.int(), 1)

@@ -22,18 +22,25 @@ class _Axis:
     """Maps values to pixels from `start` to `end`, over a range that ends on round ticks."""
 
     def __init__(self, values: Sequence[float], start: float, end: float, allow_log: bool) -> None:
-        lowest, highest = min(values), max(values)
+        positive = [value for value in values if value > 0] or [1.0]
+        lowest, highest = min(positive), max(positive)
         self._start, self._end = start, end
-        self.is_log = allow_log and lowest > 0 and highest > 20 * lowest
+        self.is_log = allow_log and highest > 20 * lowest
         if self.is_log:
             first, last = math.floor(math.log10(lowest)), math.ceil(math.log10(highest))
             stride = math.ceil((last - first) / 6)
-            self.ticks = [10.0**power for power in range(first, last + stride, stride)]
+            # A log scale has no zero, so one more tick stands for it.
+            has_zero = len(positive) < len(values)
+            powers = range(first - stride * has_zero, last + stride, stride)
+            self.ticks = [10.0**power for power in powers]
         else:
-            highest = highest if highest > 0 else 1.0
+            has_zero = True
             unit = 10.0 ** math.floor(math.log10(highest / 5))
             step = next(n * unit for n in (1, 2, 5, 10) if n * unit >= highest / 5)
             self.ticks = [index * step for index in range(math.ceil(1.03 * highest / step) + 1)]
+        self.labels = [f"{tick:g}" for tick in self.ticks]
+        if has_zero:
+            self.labels[0] = "0"
 
     def pixel(self, value: float) -> float:
         first, last = self.ticks[0], self.ticks[-1]
@@ -43,12 +50,10 @@ class _Axis:
 
 
 def scatter(points: Sequence[Point], x_title: str, y_title: str) -> str:
-    """Numbered marks. A `y` of zero, as the original has, lies on the axis even of a log scale."""
     width, height = 380, 290
     points = _finite(points)
-    x_axis = _Axis([p.x for p in points] or [1], _LEFT, width - _RIGHT, allow_log=False)
-    y_values = [p.y for p in points if p.y > 0] or [1]
-    y_axis = _Axis(y_values, height - _BOTTOM, _TOP, allow_log=True)
+    x_axis = _Axis([p.x for p in points], _LEFT, width - _RIGHT, allow_log=False)
+    y_axis = _Axis([p.y for p in points], height - _BOTTOM, _TOP, allow_log=True)
     marks = [
         f'<g class="{colour_class(p.series)} mark"><title>{escape(p.tooltip)}</title>'
         f'<circle cx="{x_axis.pixel(p.x)}" cy="{y_axis.pixel(p.y)}" r="{_MARK_RADIUS}"/>'
@@ -62,8 +67,8 @@ def lines(series: Sequence[Sequence[Point]], x_title: str, y_title: str) -> str:
     width, height = 1140, 320
     series = [_finite(points) for points in series]
     everything = [point for points in series for point in points]
-    x_axis = _Axis([p.x for p in everything] or [1], _LEFT, width - _RIGHT, allow_log=False)
-    y_axis = _Axis([p.y for p in everything] or [1], height - _BOTTOM, _TOP, allow_log=True)
+    x_axis = _Axis([p.x for p in everything], _LEFT, width - _RIGHT, allow_log=False)
+    y_axis = _Axis([p.y for p in everything], height - _BOTTOM, _TOP, allow_log=True)
     marks = []
     for points in filter(None, series):
         places = [(x_axis.pixel(p.x), y_axis.pixel(p.y)) for p in points]
@@ -99,14 +104,14 @@ def _chart(
     y_title += " (log scale)" * y_axis.is_log
     label = escape(f"{y_title} against {x_title}")
     parts = [f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{label}">']
-    for tick in x_axis.ticks:
+    for tick, text in zip(x_axis.ticks, x_axis.labels, strict=True):
         x = x_axis.pixel(tick)
         parts.append(f'<line x1="{x}" x2="{x}" y1="{_TOP}" y2="{bottom}"/>')
-        parts.append(f'<text x="{x}" y="{bottom + 21}">{tick:g}</text>')
-    for tick in y_axis.ticks:
+        parts.append(f'<text x="{x}" y="{bottom + 21}">{text}</text>')
+    for tick, text in zip(y_axis.ticks, y_axis.labels, strict=True):
         y = y_axis.pixel(tick)
         parts.append(f'<line x1="{_LEFT}" x2="{right}" y1="{y}" y2="{y}"/>')
-        parts.append(f'<text class="end" x="{_LEFT - 6}" y="{y + 4}">{tick:g}</text>')
+        parts.append(f'<text class="end" x="{_LEFT - 6}" y="{y + 4}">{text}</text>')
     parts.append(f'<text x="{(_LEFT + right) / 2}" y="{height - 5}">{escape(x_title)}</text>')
     turned = f"translate(12 {(_TOP + bottom) / 2}) rotate(-90)"
     parts.append(f'<text transform="{turned}">{escape(y_title)}</text>')

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from bitlinear.checkpoints import load_tokenizer
+from bitlinear.checkpoints.files import read_json
 from bitlinear.checkpoints.filling import fill
 from bitlinear.checkpoints.matching import match
 from bitlinear.checkpoints.skeleton import UnknownArchitecture, build_skeleton
@@ -20,6 +21,9 @@ def load_as_stored(checkpoint: Checkpoint, device: torch.device, dtype: torch.dt
         raise ValueError(
             f"this needs to run the model in {checkpoint.path}, but cannot build it: {error}"
         ) from None
+    settings = checkpoint.path / "generation_config.json"
+    if model.can_generate() and settings.is_file():
+        model.generation_config = type(model.generation_config).from_dict(read_json(settings))
     fill(model, match(model, checkpoint), device, None)
     return model.eval()
 

@@ -120,7 +120,7 @@ def _trade_offs(comparison: Comparison) -> str:
     plots = "\n".join(_scatter(comparison, cost, loss) for cost in costs)
     return (
         "<h2>Accuracy against size and latency</h2>\n"
-        "<p>Lower and further left is better. The original, with no error, sits on the axis.</p>\n"
+        "<p>Lower and further left is better.</p>\n"
         f"{_legend(comparison, range(len(comparison.results)))}\n"
         f'<div class="charts">{plots}</div>'
     )

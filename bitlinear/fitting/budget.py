@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from bitlinear.fitting import BasesChoice, GroupSizeChoice
 from bitlinear.fitting.feedback import nearest_error
 from bitlinear.packing import MAX_BASES, GroupSize, codes_shape, scales_shape
 
@@ -31,10 +32,12 @@ class Trial(NamedTuple):
     options: list[Option]
 
 
-def options_for(shape: tuple[int, int], bases: int | str, group_size: int | str) -> list[Option]:
+def options_for(
+    shape: tuple[int, int], bases: BasesChoice, group_size: GroupSizeChoice
+) -> list[Option]:
     """The formats that a layer may take, where "auto" leaves the choice open."""
     counts = [bases] if isinstance(bases, int) else range(1, MAX_BASES + 1)
-    sizes: list = [size for size in _GROUP_SIZES if size == "row" or int(size) < shape[1]]
+    sizes = [size for size in _GROUP_SIZES if size == "row" or int(size) < shape[1]]
     return [
         Option(count, size, _stored_bits(shape, count, size))
         for count in counts

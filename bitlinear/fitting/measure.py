@@ -40,7 +40,7 @@ def check_weight(weight: torch.Tensor, name: str) -> None:
     if not math.isfinite(largest):
         raise ValueError(f"{name} contains NaN or Inf")
     limits = torch.finfo(torch.float32)
-    if largest and not limits.tiny <= largest <= limits.max:
+    if weight.dtype == torch.float64 and largest and not limits.tiny <= largest <= limits.max:
         raise ValueError(f"{name} reaches {largest:.3g}, outside the range of float32 scales")
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from inspect import signature
 from itertools import chain, groupby
 from typing import Any
@@ -15,6 +15,8 @@ from bitlinear.packing import ceil_div
 
 # Each batch holds two threads during calibration, and on a GPU each thread holds a workspace.
 _FEW_BATCHES = 16
+# The gradient needs several copies of a batch's logits.
+_MOST_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -94,13 +96,15 @@ def is_transformers_model(model: nn.Module) -> bool:
 def rebatched(batches: list[Batch]) -> list[Batch]:
     """The same samples in a few even batches. Only for models that take the batch axis first."""
     result = []
-    for layout, run in groupby(batches, _layout):
+    for layout, run in groupby(map(_with_batch_axis, batches), _layout):
         alike = list(run)
         if layout is None:
             result += alike
             continue
         columns = [torch.cat(column) for column in zip(*map(_values, alike), strict=True)]
         count = ceil_div(_FEW_BATCHES * len(alike), len(batches))
+        if not columns[0].is_floating_point():
+            count = max(count, ceil_div(columns[0].numel(), _MOST_TOKENS))
         positional, keys = len(alike[0].args), alike[0].kwargs
         for values in zip(*(column.chunk(count) for column in columns), strict=True):
             result.append(
@@ -119,20 +123,34 @@ def float_outputs(output: Any) -> list[torch.Tensor]:
 
 def has_logits(output: Any) -> bool:
     """Whether the main output scores classes, so that a softmax over its last axis makes sense."""
-    logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", 0)
+    logits = _logits(output)
     return isinstance(logits, torch.Tensor) and logits.dim() in (2, 3) and logits.shape[-1] > 1
 
 
 def _float_tensors(output: Any) -> list[torch.Tensor]:
     if isinstance(output, torch.Tensor):
         return [output] if output.is_floating_point() else []
-    if not isinstance(output, Mapping) and (is_dataclass(output) or hasattr(output, "logits")):
-        output = output._asdict() if isinstance(output, tuple) else vars(output)
     if isinstance(output, Mapping):
-        output = [output.get("logits"), *output.values()]
-    if isinstance(output, tuple | list):
-        return [tensor for item in output for tensor in _float_tensors(item)]
-    return []
+        items = list(output.values())
+    elif is_dataclass(output):
+        items = [getattr(output, field.name) for field in fields(output)]
+    else:
+        items = list(output) if isinstance(output, tuple | list) else []
+    if (logits := _logits(output)) is not None:
+        items.insert(0, logits)
+    return [tensor for item in items for tensor in _float_tensors(item)]
+
+
+def _logits(output: Any) -> Any:
+    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+
+
+def _with_batch_axis(batch: Batch) -> Batch:
+    """A bare run of token ids is one sample."""
+    match batch:
+        case Batch((torch.Tensor(ndim=1) as ids,), kwargs) if not kwargs:
+            return Batch((ids.unsqueeze(0),), {})
+    return batch
 
 
 def _values(batch: Batch) -> list[Any]:

@@ -1,12 +1,12 @@
 """What a model's layers get as input, and how much their errors matter."""
 
 from collections import Counter
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -116,7 +116,7 @@ class Calibration:
         self._sweep(_Pass("Fitting", numbers, _fitting_emphasis, fitted, int8), keep_result)
 
     def _sweep(self, this: _Pass, visit: Callable[[int, InputStatistics], None]) -> None:
-        with evaluating(self.model), torch.no_grad(), without_autocast(self.device):
+        with evaluating(self.model), torch.no_grad(), without_autocast(self.device), _quick_cpu():
             repeated, sensitivities = self._repeated, self._sensitivities
             in_turn = self._in_turn(this, set(repeated), sensitivities)
             found = chain(self._at_every_call(this, repeated).items(), in_turn)
@@ -201,6 +201,20 @@ class Calibration:
                 for number in this.batch_numbers:
                     self.batches[number].run(self.model)
         return found
+
+
+@contextmanager
+def _quick_cpu() -> Iterator[None]:
+    """Where the CPU can, multiply float32 as bfloat16 with float32 sums, in half the time.
+
+    That rounding is far below the sampling noise in the statistics.
+    """
+    settings: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, settings.fp32_precision = settings.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
 
 
 def _planning_emphasis(sensitivity: torch.Tensor) -> torch.Tensor:

@@ -62,9 +62,20 @@ def measure_sensitivity(
             for number, batch in enumerate(batches):
                 outputs, directions = _random_directions(batch.run(model), batch.mask, number)
                 torch.autograd.grad(outputs, anchor, directions)
+                del outputs, directions
+                _compact(found, number)
     if not all(layer.outputs.isfinite().all() for layer in found):
         raise RuntimeError("its gradients hold NaN or Inf")
     return found
+
+
+def _compact(found: list[Sensitivity], batch: int) -> None:
+    """Small tensors left between the freed activations would pin gigabytes of the CPU's heap."""
+    layers = [layer for layer in found if batch in layer.rows]
+    if layers:
+        rows = [layer.rows[batch].cpu() for layer in layers]
+        for layer, part in zip(layers, torch.cat(rows).split([*map(len, rows)]), strict=True):
+            layer.rows[batch] = part
 
 
 def _random_directions(
@@ -77,13 +88,13 @@ def _random_directions(
     directions = []
     for values in map(torch.detach, outputs):
         generator = torch.Generator(values.device).manual_seed(seed)
-        direction = torch.empty_like(values, dtype=torch.float32).random_(2, generator=generator)
-        direction.mul_(2).sub_(1)
+        direction = torch.empty_like(values, dtype=torch.float32)
+        direction.uniform_(-1, 1, generator=generator).sign_()
         if has_logits(output):
             # This has the covariance of the gradient for a drawn label, and far less noise.
-            chances = values.float().softmax(dim=-1)
-            direction *= chances.sqrt()
-            direction.addcmul_(chances, direction.sum(dim=-1, keepdim=True), value=-1)
+            roots = values.softmax(dim=-1, dtype=torch.float32).sqrt_()
+            direction *= roots
+            direction.addcmul_(roots.square_(), direction.sum(dim=-1, keepdim=True), value=-1)
         elif len(outputs) > 1:
             sizes = [tensor.detach().float().norm() for tensor in (outputs[0], values)]
             direction *= sizes[0] / sizes[1].clamp(min=1e-30)  # each output counts alike

@@ -189,6 +189,7 @@ def test_nothing_else_changes_and_the_result_repeats(mode):
     assert model[0].bias.requires_grad and model[0].bias.grad is None
     assert torch.equal(x, before) and torch.equal(state, torch.get_rng_state())
     assert threading.active_count() == threads
+    assert torch.get_float32_matmul_precision() == "highest"
     assert torch.equal(model[3].packed.data, first[3].packed.data)
 
 
@@ -245,6 +246,16 @@ def test_language_models(family):
     assert error(packed, model, **token_batch(model)) < error(
         converted(model, 2)[0], model, **token_batch(model)
     )
+
+
+def test_token_ids_give_the_same_fit_however_they_are_batched():
+    pytest.importorskip("transformers")
+    from tiny_models import tiny_model
+
+    model, ids = tiny_model("llama"), torch.randint(256, (3, 32))
+    ways = (ids, ids.split(2), list(ids), [{"input_ids": ids, "attention_mask": ids * 0 + 1}])
+    first, *others = (converted(model, calibration=way)[1].converted for way in ways)
+    assert all(other == first for other in others)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
