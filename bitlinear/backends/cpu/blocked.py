@@ -246,7 +246,12 @@ def _multiply_panels(
                 offset.value += part
     for first in e.range(0, STRIP, tile):
         partials = [[Variable(offset.value * -1) for offset in offsets] for _ in range(tile)]
+        # The band outgrows L2, so each tile fetches a part of one of the next two panels.
+        upcoming = inputs + (panels[-1] + 1 + (first // tile & 1)) * stride
         for step in e.range(0, steps):
+            if len(panels) == 2:
+                part = first // (2 * tile) * steps + step
+                e.prefetch(upcoming + part * (vector_bytes * 2 * tile // STRIP))
             vectors = load_inputs(step)
             for index, sums in enumerate(partials):
                 word = e.load(desk + (first + index) * _WEIGHT_ROW_BYTES + step * 4, I32)
