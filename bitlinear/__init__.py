@@ -6,6 +6,7 @@ from bitlinear import swap
 from bitlinear.checkpoints import from_cortex, load, load_into, load_tokenizer, save
 from bitlinear.checkpoints.registration import adopting, register_with_transformers
 from bitlinear.crosscheck import debug
+from bitlinear.decoding import generate
 from bitlinear.fitting import pack
 from bitlinear.layer import BitLinear
 from bitlinear.packing import PackedTensor
@@ -20,6 +21,7 @@ __all__ = [
     "convert",
     "debug",
     "from_cortex",
+    "generate",
     "load",
     "load_into",
     "load_tokenizer",

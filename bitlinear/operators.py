@@ -110,7 +110,9 @@ def _gradients(ctx: Any, grad: torch.Tensor, input_grad: Any) -> tuple[torch.Ten
         in_features, group_size, *_ = ctx.settings
         x_grad = input_grad(grad, codes, scales, in_features, str(group_size))
     if len(ctx.needs_input_grad) > 3 and ctx.needs_input_grad[3]:
-        bias_grad = grad.sum_to_size(grad.shape[-1])
+        # Summed wide whether or not autocast is on, so that compiled and eager calls agree.
+        wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
+        bias_grad = wide.sum_to_size(grad.shape[-1])
     return x_grad, None, None, bias_grad, None, None, None, None
 
 

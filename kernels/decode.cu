@@ -47,7 +47,8 @@ struct Share {
   int first_feature, first_token, tokens, k_begin, k_end;
 
   DEVICE explicit Share(const Operands& operands) {
-    const u32 tile = blockIdx.x / kRanks, feature_tiles = ceil_div(operands.weight.features, kFeatures);
+    const u32 tile = (blockIdx.x - operands.first_block) / kRanks;
+    const u32 feature_tiles = ceil_div(operands.weight.features, kFeatures);
     first_feature = tile % feature_tiles * kFeatures;
     first_token = tile / feature_tiles * kTokens;
     tokens = lesser(kTokens, operands.tokens - first_token);
@@ -79,7 +80,8 @@ DEVICE void write_outputs(Shared& shared, const Operands& operands, const Share&
 }
 
 extern "C" __global__ void CLUSTER __launch_bounds__(kThreads, kResidentBlocks)
-bitlinear_decode(const Operands operands) {
+bitlinear_decode(const Layers<kLayers> layers) {
+  const Operands operands = layers.mine();
   Shared& shared = at<Shared>(shared_memory());
   const Weight& weight = operands.weight;
   const Share share(operands);

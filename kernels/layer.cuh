@@ -37,5 +37,20 @@ struct Operands {
   Value* out;
   float* token_factors;  // what undoes the rounding of each token, when x holds int8 values
   int tokens;
+  u32 first_block;
   Weight weight;
+};
+
+// Layers of one format that read the same input can share a launch, each with a run of its blocks.
+template <int kLayers> struct Layers {
+  Operands items[kLayers];
+
+  DEVICE Operands mine() const {
+    Operands operands = items[0];
+    operands.first_block = 0;
+#pragma unroll
+    for (int i = 1; i < kLayers; i++)
+      if (blockIdx.x >= items[i].first_block) operands = items[i];
+    return operands;
+  }
 };

@@ -121,12 +121,13 @@ template <bool kInside> DEVICE void write_outputs(const Epilogue& epilogue, cons
 }
 
 extern "C" __global__ void CLUSTER __launch_bounds__(kThreads, kResidentBlocks)
-bitlinear_prefill(const Operands operands, const __grid_constant__ TensorMap map) {
+bitlinear_prefill(const Layers<kLayers> layers, const __grid_constant__ TensorMap map) {
+  const Operands operands = layers.mine();
   Shared& shared = at<Shared>(shared_memory());
   Partials& partials = at<Partials>(shared.partials);
   const Weight& weight = operands.weight;
   const u32 tiles = ceil_div(weight.features, kFeatures) * ceil_div(operands.tokens, kTokens);
-  u32 index = blockIdx.x / kRanks;
+  u32 index = (blockIdx.x - operands.first_block) / kRanks;
   Tile tile(index, weight.features);
 
   if (tile.first_token == 0)
@@ -134,7 +135,7 @@ bitlinear_prefill(const Operands operands, const __grid_constant__ TensorMap map
   Engine engine(shared.ring, shared.barriers, map);
   partials.open();
   if (engine.is_feeder()) {
-    engine.feed(tiles, weight.features);
+    engine.feed(index, tiles, weight.features);
     partials.await_opening();
   } else {
     engine.become_worker();

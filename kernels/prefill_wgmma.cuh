@@ -8,7 +8,7 @@ static_assert(kWarps % 4 == 0 && kStages >= 2);
 constexpr int kStageBytes = kStageSteps * kTileBytes;
 constexpr int kThreads = 32 * (kWarps + 4);
 // A block goes on to further tiles, so that their first loads overlap with its stores.
-constexpr bool kPersistent = kRanks == 1;
+constexpr bool kPersistent = kRanks == 1 && kLayers == 1;
 
 // Registers a thread: all start equal, then the feeding warpgroup gives its own to the others.
 constexpr int kLaunchRegisters = 65536 / (kThreads * kResidentBlocks) / 8 * 8, kFeederRegisters = 24;
@@ -39,11 +39,11 @@ struct Engine {
   // The shuffle tells the compiler that the answer is the same across a warp.
   DEVICE bool is_feeder() const { return __shfl_sync(~0u, threadIdx.x / 32, 0) >= kWarps; }
 
-  DEVICE void feed(u32 tiles, int features) {
+  DEVICE void feed(u32 first, u32 tiles, int features) {
     if constexpr (kMoveRegisters) give_up_registers<kFeederRegisters>();
     wait_for_previous_kernel();
     if (threadIdx.x != 32 * kWarps) return;
-    for (u32 index = blockIdx.x / kRanks; index < tiles; index += gridDim.x / kRanks) {
+    for (u32 index = first; index < (kPersistent ? tiles : first + 1); index += gridDim.x) {
       const Tile tile(index, features);
 #pragma unroll 1
       for (int step = 0; step < kRankSteps; step += kStageSteps, advance()) {

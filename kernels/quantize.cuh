@@ -18,9 +18,9 @@ struct ValuePiece {
     }
   }
 
-  DEVICE float operator[](int index) const {
-    if constexpr (kSame<Value, float>) return __uint_as_float(vectors[index / 4][index % 4]);
-    else return to_float(Value{u16(vectors[index / 8][index / 2 % 4] >> index % 2 * 16)});
+  template <class T = Value> DEVICE float operator[](int index) const {
+    if constexpr (kSame<T, float>) return __uint_as_float(vectors[index / 4][index % 4]);
+    else return to_float(T{u16(vectors[index / 8][index / 2 % 4] >> index % 2 * 16)});
   }
 };
 

@@ -11,17 +11,19 @@ struct PlainToken {
     return stored;
   }
   DEVICE void observe(const Stored&) {}
+  DEVICE void share() {}
   DEVICE float gain() const { return 1.f; }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks) bitlinear_vector(const Operands operands) {
+extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
+bitlinear_vector(const Layers<kLayers> layers) {
+  const Operands operands = layers.mine();
   PlainToken token{reinterpret_cast<const Value*>(operands.x)};
-  const int wanted_feature = blockIdx.x * kFeatures;
+  const int wanted_feature = (blockIdx.x - operands.first_block) * kFeatures;
   VectorProduct product(at<Shared>(shared_memory()), operands.weight, token, wanted_feature);
   product.prefetch();
   wait_for_previous_kernel();
   let_next_kernel_start();
   const float result = product.run();
-  const int feature = product.first_feature + threadIdx.x;
-  if (threadIdx.x < kFeatures && feature >= wanted_feature) store_output(operands.out + feature, result);
+  if (product.owns_output()) store_output(operands.out + product.feature(), result);
 }

@@ -95,20 +95,23 @@ struct SlabWeights {
   }
 };
 
-// A Token has a type Stored with `values()`, `load(k)` to get one, `observe(stored)`, which sees
-// each slab once, and `gain()`, a factor on all values that is asked for after a block barrier.
+// A Token has a type Stored with `values()`, and `load(k)` to get one. `observe(stored)` sees each
+// slab once; then come `share()`, a block barrier, and `gain()`, a factor on all the values.
 template <class Token> struct VectorProduct {
   Shared& shared;
   const Weight& weight;
   Token& token;
   // The last block moves back to lie inside the matrix, so that no load needs a guard.
-  const int first_feature;
+  const int wanted_feature, first_feature;
   const int warp = threadIdx.x / 32;
   SlabWeights weights;
 
   DEVICE VectorProduct(Shared& shared, const Weight& weight, Token& token, int wanted_feature)
-      : shared(shared), weight(weight), token(token),
+      : shared(shared), weight(weight), token(token), wanted_feature(wanted_feature),
         first_feature(lesser(wanted_feature, weight.features - kFeatures)), weights(weight, first_feature) {}
+
+  DEVICE int feature() const { return first_feature + threadIdx.x; }
+  DEVICE bool owns_output() const { return threadIdx.x < kFeatures && feature() >= wanted_feature; }
 
   DEVICE bool has_slab(int round) const { return (round + 1) * kWarps <= kSlabs || round * kWarps + warp < kSlabs; }
   DEVICE int slab_k(int round) const { return (round * kWarps + warp) * kSlabK; }
@@ -119,12 +122,12 @@ template <class Token> struct VectorProduct {
     prefetch_weights<kFeatures, kThreads>(weight, first_feature, 0, kIn);
   }
 
-  // Thread i gets the output of feature first_feature + i.
+  // Returns the output of feature().
   DEVICE float run() {
     typename Token::Stored stored = token.load(slab_k(0));
     if (!kEarly) weights.load(slab_k(0));
     StoredTerms terms = {};
-    if (threadIdx.x < kFeatures) terms.load(weight, first_feature + threadIdx.x);
+    if (threadIdx.x < kFeatures) terms.load(weight, feature());
     const Rounding rounding = kInt8 ? find_rounding(stored) : Rounding(1.f);
 
     float totals[kTiles][2] = {};
@@ -150,6 +153,7 @@ template <class Token> struct VectorProduct {
       __syncwarp();
     }
 
+    if (!kInt8) token.share();
     const float sum = add_up(totals);
     const FeatureTerms last = terms.times(kCodeUnit<Int8> / kRepeats);
     return sum * (kInt8 ? rounding.inverse : token.gain()) * last.factor + last.bias;
@@ -167,6 +171,7 @@ template <class Token> struct VectorProduct {
     }
     largest = __reduce_max_sync(~0u, largest);
     if (threadIdx.x % 32 == 0) shared.maxima[warp] = largest;
+    token.share();
     __syncthreads();
     largest = __reduce_max_sync(~0u, shared.maxima[lesser(threadIdx.x % 32, kWarps - 1)]);
     const float gain = token.gain();

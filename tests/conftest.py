@@ -8,6 +8,8 @@ from reference import FakeBackend
 
 from bitlinear.backends import dispatch, registry
 
+pytest_plugins = ["targets"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

@@ -12,7 +12,7 @@ from bitlinear.cli import commands
 
 # What bad input, a missing library or a full device raises. Anything else is a bug of ours, and
 # keeps its traceback.
-_USER_ERRORS = (OSError, ValueError, RuntimeError, ImportError, MemoryError)
+_USER_ERRORS = (OSError, ValueError, RuntimeError, ImportError, MemoryError, FloatingPointError)
 _INTERRUPTED = 130
 
 

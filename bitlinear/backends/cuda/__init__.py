@@ -1,4 +1,4 @@
-"""The fused CUDA backend: `plan` picks a kernel variant, `compiler` builds it, `products` runs it."""
+"""The fused CUDA backend: `plan` picks a variant, `compiler` builds it, `products` runs it."""
 
 import torch
 

@@ -64,7 +64,7 @@ def compile_source(source: str, arch: str) -> Compiled:
         log = read("ProgramLog").decode(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise BackendUnavailable(
-                f"NVRTC {nvrtc_version()} cannot compile a kernel for {arch} ({status.name}):\n{log}",
+                f"NVRTC {nvrtc_version()} cannot compile for {arch} ({status.name}):\n{log}",
                 "upgrade NVRTC, and if that does not help, report this message",
             )
         return Compiled(read("CUBIN"), read("PTX").decode().rstrip("\0"), log)

@@ -24,9 +24,10 @@ def check_device(device: torch.device) -> None:
             "install such a build of torch, on an NVIDIA GPU",
         )
     capability = torch.cuda.get_device_capability(device)
+    target = compiler.architecture(capability)
     if capability < _OLDEST_CAPABILITY:
         raise BackendUnavailable(
-            f"the fused kernel needs sm_80 or newer, and this GPU is {compiler.architecture(capability)}",
+            f"the fused kernel needs sm_80 or newer, and this GPU is {target}",
             'use an Ampere or newer GPU, or backend="fallback"',
         )
     install = f"pip install {_PACKAGES[major]}"
@@ -48,8 +49,7 @@ def check_device(device: torch.device) -> None:
         raise BackendUnavailable(f"NVRTC cannot be loaded ({error})", install) from error
     if capability not in supported:
         raise BackendUnavailable(
-            f"NVRTC {compiler.nvrtc_version()} is older than this GPU "
-            f"({compiler.architecture(capability)})",
+            f"NVRTC {compiler.nvrtc_version()} is older than this GPU ({target})",
             f"pip install --upgrade {_PACKAGES[major]}",
         )
 

@@ -24,7 +24,7 @@ from bitlinear.packing import ceil_div
 
 _DECODE_ROWS = 16
 _LONGEST_INT32_SUM = 1 << 18  # inputs; each adds up to 127 * 64
-_TINY_PRODUCT = 6e7  # multiplications; below this, the launch is most of the time
+_TINY_PRODUCT = 4e7  # multiplications; below this, the launch is most of the time
 _PREFILL_TOKENS = (16, 32, 64, 96, 128, 160, 192, 256)
 
 
@@ -35,8 +35,8 @@ def plan(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> V
         return decode(problem, rows, hardware)
     may_unpack = may_unpack and _can_unpack(problem)
     if not hardware.is_hopper:
-        # Unpacking costs about as much as 400 rows, and cuBLAS is ahead of mma.sync from then on.
-        if may_unpack and rows * problem.bases >= 1024:
+        # Unpacking takes about as long as 200 rows, and mma.sync is a third behind cuBLAS.
+        if may_unpack and rows * problem.bases >= 400:
             return Unpack()
         return mma_prefill(problem, rows, hardware)
     times = {
@@ -50,25 +50,23 @@ def plan(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> V
 def vector(problem: Problem, hardware: Hardware) -> Vector:
     """All blocks should be resident at once, with an even share of the features each."""
     share = round_up(ceil_div(problem.out_features, hardware.multiprocessors), 4)
-    most = 32 if problem.bases == 1 or share <= 24 and problem.bases <= 3 else 16
+    most = 32 if problem.bases == 1 or (share <= 24 and problem.bases <= 3) else 16
     features = min(max(share, 8), most, problem.out_features)
     stacked = ceil_div(ceil_div(problem.out_features, features), hardware.multiprocessors)
-    warps = _even_share(_slabs(problem), min(max(ceil_div(32, stacked), 4), 16))
-    rounds = ceil_div(_slabs(problem), warps)
-    if problem.bases == 1:
-        fetch_ahead = rounds > 1 and stacked * warps <= 20
-    else:
-        fetch_ahead = rounds > 2 and problem.bases >= 3 and features <= 16
+    slabs = _slabs(problem)
+    # A second round of slabs costs a trip to memory, and is worth avoiding with up to 40 warps.
+    # Float tokens of one base are the exception: their conversion is then most of the work.
+    roomy = problem.in_features % 64 != 0 or problem.bases > 1  # needs more registers
+    most_warps = 16 if problem.activations == "float" and not roomy else 28
+    one_round = slabs <= most_warps and stacked * slabs <= (28 if roomy else 40)
+    warps = slabs if one_round else _even_share(slabs, min(max(ceil_div(32, stacked), 4), 16))
+    fetch_ahead = slabs > 2 * warps and problem.bases >= 3 and features <= 16
     # Six pieces of codes fit in 64 registers, which allows 32 warps; unaligned ones take more.
     pieces = ceil_div(features, 8) * problem.bases * (1 + fetch_ahead)
-    roomy = pieces > (6 if problem.in_features % 64 == 0 else 2)
+    warps_that_fit = 32 if pieces <= (6 if problem.in_features % 64 == 0 else 2) else 20
+    resident = min(max(warps_that_fit // warps, stacked if one_round else 1), 4)
     # Prefetching more than memory delivers between two kernels only delays the running one.
-    prefetch_k = (
-        problem.in_features if _code_bytes(problem) < 3e6 else 1024 if rounds <= 4 else 2048
-    )
-    if _code_bytes(problem) * prefetch_k / problem.in_features > 8e6:
-        prefetch_k = 0
-    resident = min(max((16 if roomy else 32) // warps, 1), 4)
+    prefetch_k = 1024 if problem.bases * problem.out_features <= 32_000 else 0
     return Vector(features, 1, 1, prefetch_k, resident, warps, fetch_ahead)
 
 
@@ -99,8 +97,10 @@ def decode(problem: Problem, rows: int, hardware: Hardware) -> Decode:
     # Short kernels leave half the registers free, so that the next one can start beside them.
     short = _code_bytes(problem) < 14e6 and not quantize_here
     most_k = (12 if warps_n == 6 else 8) // warps_n if short else 16 // warps_n
+    if block_tiles * clusters < all_tiles and problem.bases > 1:  # blocks share a multiprocessor
+        most_k = 8 // warps_n
     if quantize_here:
-        warps_k = min(_power_of_two(slabs), most_k)
+        warps_k = min(_power_of_two(slabs), max(most_k, 1))
     else:
         warps_k = _even_share(ceil_div(slabs, ranks), max(most_k, 1))
     lean = (
@@ -111,7 +111,7 @@ def decode(problem: Problem, rows: int, hardware: Hardware) -> Decode:
         16 * tiles * warps_n,
         tokens,
         ranks,
-        _prefetch_k(problem),
+        problem.in_features if _code_bytes(problem) < 3e6 else 0,
         resident,
         tiles,
         warps_k,
@@ -130,9 +130,9 @@ def wgmma_prefills(problem: Problem, rows: int, hardware: Hardware) -> Iterator[
         # Sizes between the powers of two only serve to fill the last wave of a large call.
         if tokens >= 2 * max(rows, 9) or (tokens & (tokens - 1) and rows <= 256):
             continue
-        for warps in (4, 8) if tokens <= 160 else (8,):
+        for warps in (4, 8) if tokens <= 128 else (8,):
             resident = 8 // warps + (small and problem.bases <= 12 // warps)
-            for ranks in (1, 2, 4, 5, 7) if tokens <= 128 else (1,):
+            for ranks in (1, 2, 4, 7) if small else (1, 2, 4, 5) if tokens <= 128 else (1,):
                 steps, stages = (slab_steps, 3) if small else (1, 8)
                 variant = Prefill(
                     16 * warps,
@@ -174,7 +174,7 @@ def mma_prefill(problem: Problem, rows: int, hardware: Hardware) -> Prefill:
 def _suits_decode(problem: Problem, rows: int, hardware: Hardware) -> bool:
     if problem.dtype == torch.float32 or problem.in_features >= _LONGEST_INT32_SUM:
         return True
-    tiny = _TINY_PRODUCT * (2 if _quantizes_here(problem, rows) else 1)
+    tiny = _TINY_PRODUCT * (3 if _quantizes_here(problem, rows) else 1)
     if rows <= 128 and rows * problem.out_features * problem.in_features <= tiny:
         return True
     if not hardware.is_hopper:

@@ -1,5 +1,9 @@
 """The host side of each kernel family: prepare the input, then launch."""
 
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 
@@ -9,11 +13,11 @@ from bitlinear.backends.cuda.plan import plan
 from bitlinear.backends.cuda.variants import Prefill, Quantize, Tiled, Unpack, Variant, round_up
 from bitlinear.packing import ceil_div
 
-# struct Operands in kernels/layer.cuh: x, out, token_factors, tokens, then the weight's codes,
-# scales, bias and features.
-_OPERANDS = "QQQi4xQQQi4x"
+# struct Operands in kernels/layer.cuh: x, out, token_factors, tokens, first_block, then the
+# weight's codes, scales, bias and features.
+OPERANDS = "QQQiIQQQi4x"
 _TENSOR_MAP = "128s"
-_ALIGNMENT = 16
+ALIGNMENT = 16
 _UNPACK_SCRATCH_BYTES = 128 << 20
 _REMEMBERED_ROW_COUNTS = 4096
 
@@ -45,12 +49,13 @@ def planned(problem: Problem, device: Device, may_unpack: bool) -> Product:
 
 
 def kernel_of(variant: Variant, problem: Problem) -> Kernel:
+    layers = variant.layers if isinstance(variant, Tiled) else 1
     return Kernel(
         f"bitlinear_{variant.family}",
         variant.source(problem),
         variant.block_threads(),
         variant.shared_bytes(problem),
-        _OPERANDS + _TENSOR_MAP if isinstance(variant, Prefill) else _OPERANDS,
+        OPERANDS * layers + _TENSOR_MAP * isinstance(variant, Prefill),
     )
 
 
@@ -80,26 +85,56 @@ def _quantize_kernel(problem: Problem, rounded: torch.dtype) -> Kernel:
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
     """A view that starts at an odd offset is copied, since the kernels load 16 bytes at a time."""
-    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
+    return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
 
 
-def _tiled(variant: Tiled, problem: Problem, device: Device) -> Product:
-    launch = device.load(kernel_of(variant, problem))
-    features, width = problem.out_features, problem.in_features
-    tokens, blocks_per_tile_row = variant.tokens, variant.blocks(features, 1)
-    is_prefill = isinstance(variant, Prefill)
-    uses_copy_engine = isinstance(variant, Prefill) and variant.wgmma
-    most_blocks = None
-    if isinstance(variant, Prefill):
-        most_blocks = variant.most_blocks(device.hardware.multiprocessors)
+class StagedInput(NamedTuple):
+    owner: torch.Tensor  # must outlive the launch
+    address: int
+    factors_address: int
+    tensor_map: tuple[bytes, ...]  # the kernel's last argument, if it takes one
 
-    rounded = variant.rounded_input(problem)
+
+def input_stager(
+    variant: Tiled, problem: Problem, device: Device
+) -> Callable[[torch.Tensor, int], StagedInput]:
+    """Brings `rows` rows of aligned input into the form that the variant reads."""
+    width, rounded = problem.in_features, variant.rounded_input(problem)
     if rounded is not None:
         quantize = device.load(_quantize_kernel(problem, rounded))
         row_bytes = round_up(width, Quantize.PIECE) * rounded.itemsize
     else:
-        row_bytes = round_up(width * problem.dtype.itemsize, _ALIGNMENT)
-    padding = row_bytes // problem.dtype.itemsize - width if is_prefill else 0
+        row_bytes = round_up(width * problem.dtype.itemsize, ALIGNMENT)
+    padding = row_bytes // problem.dtype.itemsize - width if isinstance(variant, Prefill) else 0
+
+    def stage(x: torch.Tensor, rows: int) -> StagedInput:
+        factors_at = 0
+        if rounded is not None:
+            # The rounded rows, then a float for each.
+            scratch = x.new_empty(rows * (row_bytes + 4), dtype=torch.uint8)
+            factors_at = scratch.data_ptr() + rows * row_bytes
+            quantize(rows, x.data_ptr(), scratch.data_ptr(), factors_at, rows, 0, 0, 0, 0, 0)
+            x = scratch
+        elif padding:
+            x = F.pad(x.view(rows, width), (0, padding))
+        x_at = x.data_ptr()
+        if not isinstance(variant, Prefill):
+            return StagedInput(x, x_at, factors_at, ())
+        described = (
+            device.tensor_map(x_at, rows, row_bytes, variant.tokens) if variant.wgmma else b""
+        )
+        return StagedInput(x, x_at, factors_at, (described,))
+
+    return stage
+
+
+def _tiled(variant: Tiled, problem: Problem, device: Device) -> Product:
+    launch, stage = device.load(kernel_of(variant, problem)), input_stager(variant, problem, device)
+    reads_input_as_it_is = not (isinstance(variant, Prefill) or variant.rounded_input(problem))
+    features, tokens = problem.out_features, variant.tokens
+    blocks_per_tile_row, most_blocks = variant.blocks(features, 1), sys.maxsize
+    if isinstance(variant, Prefill) and variant.persistent:
+        most_blocks = device.hardware.multiprocessors * variant.resident_blocks
 
     def product(
         x: torch.Tensor,
@@ -110,25 +145,15 @@ def _tiled(variant: Tiled, problem: Problem, device: Device) -> Product:
         rows: int,
     ) -> None:
         x_at, codes_at, scales_at = x.data_ptr(), codes.data_ptr(), scales.data_ptr()
-        if (x_at | codes_at | scales_at) % _ALIGNMENT:
+        if (x_at | codes_at | scales_at) % ALIGNMENT:
             return product(_aligned(x), _aligned(codes), _aligned(scales), bias, out, rows)
-        factors_at = 0
-        if rounded is not None:
-            # The rounded rows, then a float for each.
-            scratch = codes.new_empty(rows * (row_bytes + 4))
-            factors_at = scratch.data_ptr() + rows * row_bytes
-            quantize(rows, x_at, scratch.data_ptr(), factors_at, rows, 0, 0, 0, 0)
-            x_at = scratch.data_ptr()
-        elif padding:
-            x = F.pad(x.view(rows, width), (0, padding))
-            x_at = x.data_ptr()
         blocks = blocks_per_tile_row * -(-rows // tokens)
-        bias_at = 0 if bias is None else bias.data_ptr()
-        operands = (x_at, out.data_ptr(), factors_at, rows, codes_at, scales_at, bias_at, features)
-        if not is_prefill:
-            return launch(blocks, *operands)
-        tensor_map = device.tensor_map(x_at, rows, row_bytes, tokens) if uses_copy_engine else b""
-        return launch(min(blocks, most_blocks or blocks), *operands, tensor_map)
+        weight = (codes_at, scales_at, 0 if bias is None else bias.data_ptr(), features)
+        if reads_input_as_it_is:
+            return launch(blocks, x_at, out.data_ptr(), 0, rows, 0, *weight)
+        x, x_at, factors_at, tensor_map = stage(x, rows)
+        blocks = min(blocks, most_blocks)
+        return launch(blocks, x_at, out.data_ptr(), factors_at, rows, 0, *weight, *tensor_map)
 
     return product
 
@@ -158,7 +183,7 @@ def _unpack_then_matmul(variant: Unpack, problem: Problem, device: Device) -> Pr
             codes_at = codes.data_ptr() + first * codes.shape[2]
             scales_at = scales.data_ptr() + first * scale_bytes
             blocks = variant.blocks(count, width)
-            launch(blocks, 0, dense.data_ptr(), 0, count, codes_at, scales_at, 0, features)
+            launch(blocks, 0, dense.data_ptr(), 0, count, 0, codes_at, scales_at, 0, features)
             columns = slice(first, first + count)
             if bias is None:
                 torch.mm(x, dense[:count].T, out=out[:, columns])

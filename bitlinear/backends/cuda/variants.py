@@ -1,7 +1,8 @@
 """The kernel families, and the compile-time settings that make one variant of each."""
 
-from dataclasses import dataclass, fields
-from typing import ClassVar
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, ClassVar
 
 import torch
 
@@ -58,15 +59,15 @@ class Variant:
             "has_bias": problem.bias_dtype is not None,
             "int8": problem.activations == "int8",
             "shared_bytes": self.shared_bytes(problem),
-            **{field.name: getattr(self, field.name) for field in fields(self)},
+            **asdict(self),
         }
-        lines = [
-            '#include "types.cuh"',
-            *(declaration(name, value) for name, value in settings.items()),
-            *self.preamble(problem),
-            f'#include "{self.family}.cu"',
-        ]
-        return "\n".join(lines) + "\n"
+        return kernel_source(self.family, settings, self.preamble(problem))
+
+
+def kernel_source(family: str, constants: dict[str, Any], preamble: Sequence[str] = ()) -> str:
+    declarations = (declaration(name, value) for name, value in constants.items())
+    lines = ['#include "types.cuh"', *declarations, *preamble, f'#include "{family}.cu"']
+    return "\n".join(lines) + "\n"
 
 
 def declaration(name: str, value: int | torch.dtype) -> str:
@@ -85,6 +86,7 @@ class Tiled(Variant):
     ranks: int
     prefetch_k: int  # inputs whose weights a block sends to the L2 cache ahead of its start
     resident_blocks: int  # that must fit on one multiprocessor, which caps the registers
+    layers: int = field(default=1, kw_only=True)  # that share one launch
 
     def rank_k(self, problem: Problem) -> int:
         """The inputs that fall to one block."""
@@ -183,9 +185,10 @@ class Prefill(Tiled):
     def block_threads(self) -> int:
         return 32 * (self.warps + 4 * self.wgmma)
 
-    def most_blocks(self, multiprocessors: int) -> int | None:
-        """A persistent block takes one tile after another."""
-        return multiprocessors * self.resident_blocks if self.wgmma and self.ranks == 1 else None
+    @property
+    def persistent(self) -> bool:
+        """Whether a block takes one tile after another."""
+        return self.wgmma and self.ranks == 1 and self.layers == 1
 
     @staticmethod
     def operand(problem: Problem) -> torch.dtype:

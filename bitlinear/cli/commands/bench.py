@@ -1,11 +1,12 @@
-"""Time ternary layers beside dense ones and other low-bit kernels."""
+"""Time ternary layers, or whole models, beside dense ones and other low-bit kernels."""
 
 import argparse
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
-from bitlinear.benchmark import contenders, plot, timing, workloads
+from bitlinear.benchmark import contenders, generation, plot, timing, workloads
 from bitlinear.benchmark.results import HEADER, Results
 from bitlinear.benchmark.runner import Runner
 from bitlinear.benchmark.workloads import LayerFormat, Shape
@@ -54,11 +55,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="of the input and the dense layer (default: bfloat16 on a GPU; on the CPU, "
         "whichever of float32 and bfloat16 makes the dense layer faster)",
     )
+    whole = parser.add_argument_group("whole models")
+    whole.add_argument(
+        "--generate",
+        action="store_true",
+        help="time generation by --model, with random weights, beside transformers; --rows then "
+        "counts sequences (default: 1 16)",
+    )
+    whole.add_argument(
+        "--prompt-tokens",
+        nargs="+",
+        type=int,
+        default=[64],
+        metavar="N",
+        help="the first length runs with each of --rows, the others with its first (default: 64)",
+    )
+    whole.add_argument("--new-tokens", type=int, default=256, metavar="N", help="(default: 256)")
+    whole.add_argument("--no-peers", action="store_true", help="leave transformers out")
     add_json_option(parser)
     parser.add_argument("--plot", type=output_path, metavar="FILE", help="a .png, .svg or .pdf")
 
 
 def run(args: argparse.Namespace) -> None:
+    if args.generate:
+        _time_generation(args)
+        return
     if args.plot:
         plot.check_can_plot(args.plot)
     if args.from_json:
@@ -92,3 +113,25 @@ def _measure(args: argparse.Namespace) -> Results:
     )
     print(runner.machine, "", HEADER, sep="\n", flush=True)
     return runner.run(shapes, model)
+
+
+def _time_generation(args: argparse.Namespace) -> None:
+    for name in ("shapes", "from_json", "contenders", "dtype", "plot"):
+        if getattr(args, name):
+            raise ValueError(f"--{name.replace('_', '-')} is for layers, not for --generate")
+    batches, (prompt, *other_prompts) = args.rows or [1, 16], args.prompt_tokens
+    if min(*batches, *args.prompt_tokens) < 1 or args.new_tokens < 2:
+        raise ValueError("--rows and --prompt-tokens must be positive, and --new-tokens at least 2")
+    requests = [(batch, prompt) for batch in batches]
+    requests += [(batches[0], other) for other in other_prompts]
+    formats = [LayerFormat.parse(text) for text in args.formats]
+    device, model = timing.clock_for(args.device).device, args.model or _DEFAULT_MODEL
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    print(f"{model} on {name}, torch {torch.__version__}", "", generation.HEADER, sep="\n")
+    speeds = []
+    for speed in generation.measure_generation(
+        model, formats, requests, args.new_tokens, device, peers=not args.no_peers
+    ):
+        print(speed, flush=True)
+        speeds.append(asdict(speed))
+    write_json(args.json, {"model": model, "device": name, "generation": speeds})

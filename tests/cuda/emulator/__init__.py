@@ -21,7 +21,10 @@ _FLAGS = "-std=c++20 -O1 -w -shared -fPIC -fno-gnu-unique -ffp-contract=off -fno
 _ENTRY = """
 static const char* arguments;
 template <class First, class... Map> void call(void (*kernel)(First, Map...)) {{
-  auto read = [](auto value, int offset) {{ return memcpy(&value, arguments + offset, sizeof value), value; }};
+  auto read = [](auto value, int offset) {{
+    memcpy(&value, arguments + offset, sizeof value);
+    return value;
+  }};
   kernel(read(First(), 0), read(Map(), sizeof(First))...);
 }}
 extern "C" const char* emulate(const char* packed, int grid) {{

@@ -135,6 +135,8 @@ inline unsigned __float_as_uint(float value) { return bit_cast<unsigned>(value);
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __frcp_rn(float value) { return 1 / value; }
+inline float __fdividef(float a, float b) { return a / b; }
+#define __expf expf
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, int shift) { return (1ull * high << 32 | low) >> shift; }
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {

@@ -1,3 +1,5 @@
+"""Fixtures that run kernels on the GPU, or on the emulator."""
+
 import shutil
 
 import pytest

@@ -1,0 +1,68 @@
+"""The fast path's logits against transformers' own forward pass."""
+
+import pytest
+import torch
+from tiny_decoders import ARCHITECTURES, engine_logits, in_float32, model_logits, tiny_model
+
+from bitlinear.transforms import InputRMSNorm
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*ruin")
+
+
+def errors(logits, reference):
+    """Relative error at each step."""
+    return (logits - reference).norm(dim=(0, 2)) / reference.norm(dim=(0, 2))
+
+
+def check_float32(target, model, lengths, steps=3):
+    ids = torch.randint(200, (len(lengths), max(lengths) + steps), device=target.device)
+    reference = model_logits(in_float32(model), ids, lengths, steps)
+    # One int8 value that rounds the other way moves the logits by a step of the grid.
+    tolerance = 2e-2 if model.config.model_type == "bitnet" else 2e-5
+    assert (
+        errors(engine_logits(model, target.gpu, ids, lengths, steps), reference).max() < tolerance
+    )
+
+
+def check_bfloat16(target, architecture, lengths, steps):
+    model = tiny_model(architecture, target.device, torch.bfloat16)
+    ids = torch.randint(200, (len(lengths), max(lengths) + steps), device=target.device)
+    reference = model_logits(in_float32(model), ids, lengths, steps)
+    ours = errors(engine_logits(model, target.gpu, ids, lengths, steps), reference)
+    theirs = errors(model_logits(model, ids, lengths, steps), reference)
+    print(f"{architecture}: mean {ours.mean() / theirs.mean():.2f}, worst {max(ours / theirs):.2f}")
+    assert (ours < 1.5 * theirs).all()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "lengths"), [("llama", [5]), ("mistral", [31]), ("qwen3", [3, 7])]
+)
+def test_emulated_float32_matches(emulated, architecture, lengths):
+    check_float32(emulated, tiny_model(architecture), lengths)
+
+
+def test_emulated_bfloat16_is_as_close_as_transformers(emulated):
+    check_bfloat16(emulated, "bitnet", [6], 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("lengths", [[700], [60, 1, 130]], ids=["one", "batch"])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_bfloat16_is_as_close_as_transformers(real, architecture, lengths):
+    check_bfloat16(real, architecture, lengths, 12)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+def test_float32_matches(real, architecture):
+    model = tiny_model(architecture, real.device)
+    check_float32(real, model, [1000], steps=20)
+    check_float32(real, model, [3, 62, 300] * 6)
+
+
+@pytest.mark.gpu
+def test_layers_with_an_input_transform(real):
+    model = tiny_model("llama")
+    for layer in (model.model.layers[0].self_attn.v_proj, model.model.layers[1].mlp.down_proj):
+        layer.input_transform = InputRMSNorm(layer.in_features, 1e-6)
+    check_float32(real, model.to(real.device), [9])

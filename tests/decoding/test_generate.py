@@ -1,0 +1,254 @@
+"""`generate` as a user calls it: on the CPU through transformers, on the GPU by the fast path."""
+
+import gc
+import json
+import warnings
+import weakref
+
+import pytest
+import torch
+import transformers
+from tiny_decoders import tiny_model
+
+import bitlinear
+from bitlinear.cli import main
+from bitlinear.decoding import SlowGenerationWarning, generation
+from bitlinear.decoding.description import Unsupported, describe
+from bitlinear.decoding.engine import Engine
+from bitlinear.decoding.loop import DecodeLoop
+from bitlinear.decoding.request import Request, Sampling
+from bitlinear.decoding.sampling import Sampler
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*needs a CUDA device", "ignore:.*ruin")
+
+
+@pytest.fixture
+def model(device):
+    model = tiny_model("llama", device)
+    with warnings.catch_warnings():
+        if device.type == "cuda":
+            warnings.simplefilter("error", SlowGenerationWarning)
+        yield model
+
+
+@torch.no_grad()
+def greedy(model, prompt, count):
+    """A whole forward pass for each token."""
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(int(model(torch.tensor([ids], device=model.device)).logits[0, -1].argmax()))
+    return ids[len(prompt) :]
+
+
+class Recorder(list):
+    def put(self, value):
+        self.append(value.tolist())
+
+    def end(self):
+        self.append("end")
+
+
+def test_greedy_is_the_default_and_the_model_stays_as_it_was(model):
+    model.generation_config.do_sample, model.generation_config.temperature = True, 0.6
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    prompt = [5, 17, 120, 3]
+    for count in (0, 1, 2, 9):
+        ids = bitlinear.generate(model, torch.tensor([prompt]), count)
+        assert ids.tolist() == [prompt + greedy(model, prompt, count)]
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_unequal_prompts_with_padding_on_either_side(model):
+    ids = torch.tensor([[-1, -1, 8, 9], [4, 5, 6, 7], [30, 999, 999, 999]], device=model.device)
+    mask = (ids >= 0) & (ids < 200)
+    result = bitlinear.generate(model, ids, 6, attention_mask=mask.long())
+    assert result.device == ids.device and torch.equal(result[:, :4], ids)
+    for row, kept, new in zip(ids, mask, result[:, 4:], strict=True):
+        assert new.tolist() == greedy(model, row[kept].tolist(), 6)
+
+
+def test_end_tokens_padding_and_streaming(model):
+    prompts = [[5, 17], [80, 3]]
+    first, second = (greedy(model, prompt, 12) for prompt in prompts)
+    model.generation_config.eos_token_id = ends = [first[1], second[6]]
+    stops = [1 + min(new.index(end) for end in ends if end in new) for new in (first, second)]
+    assert stops[0] != stops[1]
+    streamed = Recorder()
+    ids = bitlinear.generate(model, torch.tensor(prompts), 12, pad_token_id=199, streamer=streamed)
+    for row, new, stop in zip(ids, (first, second), stops, strict=True):
+        assert row[2:].tolist() == new[:stop] + [199] * (max(stops) - stop)
+    assert streamed == [prompts, *ids[:, 2:].T.tolist(), "end"]
+    assert bitlinear.generate(model, torch.tensor(prompts), 12, eos_token_id=None).shape == (2, 14)
+
+
+@pytest.mark.parametrize("options", [{"temperature": 2.0}, {"top_k": 20, "top_p": 0.9}])
+def test_a_seed_repeats_a_sample_and_spares_the_global_generator(model, options):
+    prompt, state = torch.tensor([[5, 17]]), torch.get_rng_state()
+    one, again, other = (
+        bitlinear.generate(model, prompt, 20, seed=s, **options) for s in (1, 1, 2)
+    )
+    assert torch.equal(one, again) and not torch.equal(one, other)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert not torch.equal(*(bitlinear.generate(model, prompt, 20, **options) for _ in range(2)))
+    assert torch.equal(
+        bitlinear.generate(model, prompt, 5, top_k=1), bitlinear.generate(model, prompt, 5)
+    )
+
+
+@pytest.mark.parametrize("settings", [(0.7, 0, 1.0), (1.5, 5, 1.0), (1.0, 0, 0.6), (2.0, 8, 0.8)])
+def test_samples_follow_transformers_distribution(device, settings):
+    temperature, top_k, top_p = settings
+    scores = logits = torch.randn(1, 12, device=device) * 2
+    for warper in (
+        transformers.TemperatureLogitsWarper(temperature),
+        transformers.TopKLogitsWarper(top_k or 12),
+        transformers.TopPLogitsWarper(top_p),
+    ):
+        scores = warper(None, scores)
+    sampler = Sampler(device)
+    sampler.configure(Sampling(*settings, seed=0))
+    shares = sampler(logits.expand(100_000, 12)).bincount(minlength=12) / 100_000
+    torch.testing.assert_close(shares, scores.softmax(-1)[0], atol=6e-3, rtol=0)
+    assert not shares[scores[0].isinf()].any()
+
+
+@pytest.mark.parametrize(
+    ("ids", "options", "message"),
+    [
+        ([[1] * 1000], {"max_new_tokens": 25}, "1025 positions.*context limit is 1024"),
+        ([[1, 200]], {}, "token id 200 is outside the vocabulary"),
+        ([1, 2], {}, r"\[sequences, tokens\]"),
+        ([[1.0]], {}, "integer token ids"),
+        ([[1, 2]], {"attention_mask": torch.zeros(1, 2)}, "hides all"),
+        ([[1, 2]], {"attention_mask": torch.ones(1, 3)}, "in the shape"),
+        ([[1]], {"temperature": -1}, "temperature"),
+        ([[1]], {"top_p": 0}, "top_p"),
+        ([[1]], {"top_k": 1.5}, "top_k"),
+        ([[1]], {"max_new_tokens": -1}, "max_new_tokens"),
+    ],
+)
+def test_bad_requests_are_refused_up_front(ids, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        bitlinear.generate(tiny_model("qwen2"), torch.tensor(ids), **options)
+
+
+def test_other_models_go_through_transformers_and_say_so_once():
+    config = transformers.GPT2Config(vocab_size=50, n_embd=64, n_layer=1, n_head=2)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    bitlinear.convert(model)
+    with pytest.warns(SlowGenerationWarning, match="GPT2LMHeadModel") as caught:
+        results = [bitlinear.generate(model, torch.tensor([[3, 4]]), 5) for _ in range(2)]
+    assert sum(issubclass(each.category, SlowGenerationWarning) for each in caught) == 1
+    assert results[1][0, 2:].tolist() == greedy(model, [3, 4], 5)
+
+
+def test_an_option_that_the_fast_path_lacks_is_honoured(device):
+    model, prompt = tiny_model("llama", device), torch.tensor([[5, 17]], device=device)
+    model.generation_config.repetition_penalty = 5.0
+    with pytest.warns(SlowGenerationWarning, match="repetition_penalty"):
+        ids = bitlinear.generate(model, prompt, 20)
+    assert torch.equal(ids, model.generate(prompt, max_new_tokens=20, do_sample=False))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda model: setattr(model.config, "sliding_window", 10), "sliding window"),
+        (lambda model: setattr(model.model.rotary_emb, "rope_type", "longrope"), "longrope"),
+        (lambda model: setattr(model.model.layers[1].mlp, "act_fn", torch.nn.GELU()), "GELU"),
+        (lambda model: setattr(model.model, "norm", torch.nn.LayerNorm(128)), "LayerNorm"),
+        (lambda model: model.model.layers[0].register_forward_hook(print), "hooks"),
+        (lambda model: model.model.norm.half(), "torch.float16"),
+        (lambda model: model.model.layers[1].to("meta"), "spread over"),
+    ],
+)
+def test_what_the_fast_path_would_get_wrong_is_recognised(spoil, reason):
+    model = tiny_model("mistral")
+    model(torch.tensor([[1]]), output_hidden_states=True)
+    describe(model, 20)
+    spoil(model)
+    with pytest.raises(Unsupported, match=reason):
+        describe(model, 20)
+
+
+@torch.no_grad()
+def test_the_loop_on_emulated_kernels(emulated):
+    model = tiny_model("llama")
+    loop = DecodeLoop(Engine(describe(model, 10), emulated.gpu, 1, 10))
+    prompt = torch.tensor([[5, 17, 120, 3, 9]])
+    expected = greedy(model, prompt[0].tolist(), 5)
+    request = Request(prompt, prompt > 0, 5, None, (expected[3],), 0, None)
+    assert loop.run(request).tolist() == [expected[: expected.index(expected[3]) + 1]]
+    model.model.norm.weight[7] = torch.nan
+    with pytest.raises(FloatingPointError, match="new token 1 are NaN"):
+        loop.run(request)
+
+
+@pytest.mark.gpu
+def test_state_is_reused_follows_the_weights_and_dies_with_the_model():
+    model, prompt = tiny_model("llama", "cuda"), torch.tensor([[5, 17]])
+    with torch.inference_mode():
+        bitlinear.generate(model, prompt, 4)
+    loop = weakref.ref(generation._states[model].loop)
+    model.model.layers[0].mlp.up_proj.scales.neg_()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        assert bitlinear.generate(model, prompt, 8)[0, 2:].tolist() == greedy(model, [5, 17], 8)
+    assert generation._states[model].loop is loop()
+
+    model.model.layers[1] = tiny_model("llama", "cuda").model.layers[1]
+    assert bitlinear.generate(model, prompt, 8)[0, 2:].tolist() == greedy(model, [5, 17], 8)
+    assert bitlinear.generate(model, prompt, 1022).shape == (1, 1024)
+    loop = weakref.ref(generation._states[model].loop)
+    del model
+    gc.collect()
+    assert loop() is None
+
+
+def test_the_command_applies_the_chat_template(tmp_path, capsys, device):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(200)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    tokenizer.chat_template = "{% for m in messages %}w1 {{ m.content }} {% endfor %}w2"
+    model = tiny_model("llama")
+    bitlinear.save(model, tmp_path / "model", tokenizer)
+    command = ["generate", str(tmp_path / "model"), "w7 w8", "--max-new-tokens", "5"]
+    command += ["--device", str(device), "--json", str(tmp_path / "out.json")]
+    for flags, prompt in (
+        ([], [1, 7, 8, 2]),
+        (["--raw"], [7, 8]),
+        (["--system", "w9"], [1, 9, 1, 7, 8, 2]),
+    ):
+        assert main(command + flags) == 0
+        expected = greedy(model, prompt, 5)
+        assert json.loads((tmp_path / "out.json").read_text())["token_ids"] == expected
+        assert capsys.readouterr().out.split() == [f"w{index}" for index in expected]
+
+
+def test_bench_times_generation_beside_transformers(tmp_path, capsys):
+    tiny_model("bitnet").config.save_pretrained(tmp_path)
+    command = [
+        "bench",
+        "--generate",
+        "--model",
+        str(tmp_path),
+        "--formats",
+        "b1-int8",
+        "--rows",
+        "2",
+    ]
+    command += ["--prompt-tokens", "4", "9", "--new-tokens", "8", "--device", "cpu"]
+    with torch.compiler.set_stance("force_eager"):  # transformers' layer would compile itself
+        assert main([*command, "--json", str(tmp_path / "out.json")]) == 0
+    speeds = json.loads((tmp_path / "out.json").read_text())["generation"]
+    assert [(speed["contender"], speed["prompt_tokens"]) for speed in speeds] == [
+        ("bitlinear b1-int8", 4),
+        ("bitlinear b1-int8", 9),
+        ("transformers bf16", 4),
+        ("transformers BitNet layer", 4),
+    ]
+    assert (
+        all(speed["tokens_per_s"] > 0 for speed in speeds) and "tokens/s" in capsys.readouterr().out
+    )
