@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from bitlinear.backends.base import Activations
+from bitlinear.checkpoints.heap import trimming
 from bitlinear.checkpoints.matching import Match
 from bitlinear.checkpoints.naming import split_key
 from bitlinear.checkpoints.skeleton import compute_unstored
@@ -92,7 +93,7 @@ def _read_layers(
     weights: dict[str, PackedTensor] = {}
     read: dict[StoredLayer, PackedTensor] = {}
     first_names: dict[nn.Module, str] = {}
-    for name, layer in layers.items():
+    for name, layer in trimming(layers.items()):
         module: Any = model.get_submodule(name)
         if layer not in read:
             read[layer] = layer.read().to(home if module.weight.is_meta else module.weight.device)

@@ -15,6 +15,7 @@ from bitlinear.checkpoints.extras import require
 from bitlinear.checkpoints.files import CONFIG_NAME, read_json
 from bitlinear.checkpoints.filling import fill
 from bitlinear.checkpoints.folders import copy_companions, copy_plain, marked_encoding
+from bitlinear.checkpoints.heap import trimming
 from bitlinear.checkpoints.manifest import LayerRecord
 from bitlinear.checkpoints.matching import Match, match
 from bitlinear.checkpoints.readers import open_checkpoint
@@ -151,7 +152,7 @@ def _with_ternary_floats(model: nn.Module, found: Match, checkpoint: Checkpoint)
     layers, tensors = {}, dict(found.tensors)
     inexact: list[str] = []
     candidates = select_layers(model).layers
-    for candidate in candidates:
+    for candidate in trimming(candidates):
         if 2 * len(inexact) > len(candidates):
             break
         key = f"{candidate.name}.weight"

@@ -15,6 +15,7 @@ from tqdm import tqdm
 from bitlinear.backends.base import Activations
 from bitlinear.checkpoints import gguf_file
 from bitlinear.checkpoints.folders import copy_companions
+from bitlinear.checkpoints.heap import trimming
 from bitlinear.checkpoints.loading import Device, load_tokenizer, usable_device
 from bitlinear.checkpoints.manifest import LayerRecord
 from bitlinear.checkpoints.planning import FloatLayer, Plan, plan_packing
@@ -73,7 +74,8 @@ def pack_checkpoint(
         plan.notes += carry_over(path, folder)
         with FolderWriter(folder) as writer, _progress_bar(checkpoint, plan, progress) as bar:
             dense, reports = _copy_tensors(writer, plan, dtype), []
-            for report in _pack_layers(writer, checkpoint, plan, format_of, activations, place):
+            layers = _pack_layers(writer, checkpoint, plan, format_of, activations, place)
+            for report in trimming(layers):
                 reports.append(report)
                 bar.update(report.weights)
             writer.finish(_config(checkpoint, dtype))
