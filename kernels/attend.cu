@@ -49,12 +49,14 @@ struct RunningHead {
   }
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads) bitlinear_attend(const AttentionOperands operands) {
+extern "C" __global__ void __launch_bounds__(kThreads)
+    bitlinear_attend(const AttentionOperands operands) {
   Shared& shared = at<Shared>(shared_memory());
   const Lane lane;
   // Splits count slowest, so the blocks that a short context leaves idle come last.
   const int groups = gridDim.x / operands.splits, split = blockIdx.x / groups;
-  const int sequence = blockIdx.x % groups / kHeadBlocks, first_head = blockIdx.x % kHeadBlocks * kBlockHeads;
+  const int sequence = blockIdx.x % groups / kHeadBlocks,
+            first_head = blockIdx.x % kHeadBlocks * kBlockHeads;
   const int key_head = first_head / kSharing;
 
   // The position and the older keys were written before this step began, so they need not wait.
@@ -81,9 +83,12 @@ extern "C" __global__ void __launch_bounds__(kThreads) bitlinear_attend(const At
   for (int first = 0; first < kBlockHeads + 2; first += kSlots) {
     const int index = first + lane.slot;
     const bool is_query = index < kBlockHeads, is_key = index == kBlockHeads;
-    const Value* from = is_query ? operands.queries + (sequence * kHeads + first_head + index) * kHeadSize
-                                 : (is_key ? operands.new_keys : operands.new_values) + (sequence * kKeyHeads + key_head) * kHeadSize;
-    const Eight head = rotation.apply(from, is_query ? operands.query_norm : operands.key_norm, operands.eps, index > kBlockHeads);
+    const Value* from =
+        is_query ? operands.queries + (sequence * kHeads + first_head + index) * kHeadSize
+                 : (is_key ? operands.new_keys : operands.new_values) +
+                       (sequence * kKeyHeads + key_head) * kHeadSize;
+    const Eight head = rotation.apply(from, is_query ? operands.query_norm : operands.key_norm,
+                                      operands.eps, index > kBlockHeads);
     if (!lane.used || index >= kBlockHeads + 2) continue;
     if (is_query) store_floats(shared.queries[index] + lane.first, head);
     else store_floats((is_key ? shared.key : shared.value) + lane.first, head);
@@ -105,7 +110,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) bitlinear_attend(const At
 #pragma unroll
     for (int i = 0; i < kEach; i++) {
       if (i * kSlots == left - 1) {
-        keys[i] = at<StoredEight>(shared.key + lane.first), values[i] = at<StoredEight>(shared.value + lane.first);
+        keys[i] = at<StoredEight>(shared.key + lane.first),
+        values[i] = at<StoredEight>(shared.value + lane.first);
         if (lane.used && first_head % kSharing == 0) {
           at<StoredEight>(operands.keys + first_row + position * kHeadSize) = keys[i];
           at<StoredEight>(operands.values + first_row + position * kHeadSize) = values[i];
@@ -123,13 +129,16 @@ extern "C" __global__ void __launch_bounds__(kThreads) bitlinear_attend(const At
   for (int head = 0; head < kBlockHeads; head++) {
     PartialHead& partial = shared.partials[head][lane.slot];
     if (lane.used) store_floats(partial.sums + lane.first, heads[head].sums);
-    if (threadIdx.x % kSlotLanes == 0) partial.top = heads[head].top, partial.weight = heads[head].weight;
+    if (threadIdx.x % kSlotLanes == 0)
+      partial.top = heads[head].top, partial.weight = heads[head].weight;
   }
   __syncthreads();
   for (int index = threadIdx.x; index < kBlockHeads * kHeadSize / 4; index += kThreads) {
     const int head = index / (kHeadSize / 4), first = index % (kHeadSize / 4) * 4;
     MergedFour merged;
     merged.add_all<kSlots>(shared.partials[head], 1, kSlots, first);
-    merged.store(operands.partials[(sequence * kHeads + first_head + head) * operands.splits + split], first);
+    merged.store(
+        operands.partials[(sequence * kHeads + first_head + head) * operands.splits + split],
+        first);
   }
 }

@@ -13,7 +13,8 @@
 #include "ptx.cuh"
 
 // What turns a sum of products with such operands into a sum of products with -1, 0 and +1.
-template <class Operand> constexpr float kCodeUnit = kSame<Operand, Int8> ? 1.f / 64 : 1.f / 2;
+template <class Operand>
+constexpr float kCodeUnit = kSame<Operand, Int8> ? 1.f / 64 : 1.f / 2;
 
 DEVICE u32 recode(u32 word) { return word | (word >> 1 & 0x55555555); }
 
@@ -27,4 +28,6 @@ DEVICE u32 spread(u32 recoded, int half) {
 }
 
 // Weights 2 * index and 2 * index + 1 of a spread word, as two 16-bit floats.
-DEVICE u32 pick_pair(u32 spread_word, int index) { return spread_word * (4096u >> 4 * index) & 0xC000C000; }
+DEVICE u32 pick_pair(u32 spread_word, int index) {
+  return spread_word * (4096u >> 4 * index) & 0xC000C000;
+}

@@ -30,16 +30,22 @@ using Partials = PartialSums<kRanks, kWarpsK, kCells>;
 // Another block's sums may arrive while the ring is in use, so only a lone block can share the two.
 constexpr bool kReuseRing = kRanks == 1 && sizeof(Partials) > 8192;
 constexpr int kRingBytes = kSlots * kTokens * kPitch;
+constexpr int kWorkingBytes =
+    kReuseRing ? greater(kRingBytes, sizeof(Partials)) : kRingBytes + sizeof(Partials);
+
+using TokenCopier =
+    BoxCopier<kTokens, kStageK * sizeof(Staged), kTokenBytes, kPitch, 64 * sizeof(Staged), kThreads>;
 
 struct Shared {
-  alignas(16) u8 bytes[kReuseRing ? greater(kRingBytes, sizeof(Partials)) : kRingBytes + sizeof(Partials)];
+  alignas(16) u8 bytes[kWorkingBytes];
   FeatureTerms terms[kFeatures];
   float token_factors[32], maxima[32];
 
   DEVICE u8* stage(u32 step) { return bytes + step % kSlots * kTokens * kPitch; }
   DEVICE Partials& partials() { return at<Partials>(bytes + (kReuseRing ? 0 : kRingBytes)); }
 };
-static_assert(sizeof(Shared) <= kSharedBytes && kFeatures <= kThreads && kTokens <= 32 && kAhead > 0);
+static_assert(sizeof(Shared) <= kSharedBytes && kFeatures <= kThreads && kTokens <= 32 &&
+              kAhead > 0);
 static_assert(!kQuantizeHere || kRanks == 1);
 
 // The part of the product that falls to this block.
@@ -63,24 +69,29 @@ DEVICE void write_outputs(Shared& shared, const Operands& operands, const Share&
     const u32 cell = index / 32 * kRanks + blockIdx.x % kRanks;
     if (cell >= kCells) return;
     const Floats sums = shared.partials().total(cell, 0);
-    const int first_token = cell % kTokenTiles * 8 + lane % 4 * 2, first_feature = cell / kTokenTiles * 16 + lane / 4;
-    Value* out = operands.out + u64(share.first_token + first_token) * features + share.first_feature + first_feature;
+    const int first_token = cell % kTokenTiles * 8 + lane % 4 * 2,
+              first_feature = cell / kTokenTiles * 16 + lane / 4;
+    Value* out = operands.out + u64(share.first_token + first_token) * features +
+                 share.first_feature + first_feature;
     float values[4];
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const FeatureTerms terms = shared.terms[first_feature + i / 2 * 8];
-      values[i] = sums[i] * (kInt8 ? shared.token_factors[first_token + i % 2] : 1.f) * terms.factor + terms.bias;
+      values[i] =
+          sums[i] * (kInt8 ? shared.token_factors[first_token + i % 2] : 1.f) * terms.factor +
+          terms.bias;
       pin(values[i]);
     }
 #pragma unroll
     for (int i = 0; i < 4; i++)
-      if (first_token + i % 2 < share.tokens && share.first_feature + first_feature + i / 2 * 8 < features)
+      if (first_token + i % 2 < share.tokens &&
+          share.first_feature + first_feature + i / 2 * 8 < features)
         store_output(out + i % 2 * features + i / 2 * 8, values[i]);
   });
 }
 
 extern "C" __global__ void CLUSTER __launch_bounds__(kThreads, kResidentBlocks)
-bitlinear_decode(const Layers<kLayers> layers) {
+    bitlinear_decode(const Layers<kLayers> layers) {
   const Operands operands = layers.mine();
   Shared& shared = at<Shared>(shared_memory());
   const Weight& weight = operands.weight;
@@ -88,15 +99,18 @@ bitlinear_decode(const Layers<kLayers> layers) {
   const int part = threadIdx.x / 32 % kWarpsK, first_tile = threadIdx.x / 32 / kWarpsK * kTiles;
 
   // Addresses are worked out while the previous kernel still runs.
-  WeightStream weights(weight, share.first_feature + 16 * first_tile, share.k_begin + part * kSlabK);
-  const BoxCopier<kTokens, kStageK * sizeof(Staged), kTokenBytes, kPitch, 64 * sizeof(Staged), kThreads> tokens(
-      operands.x + u64(share.first_token) * kTokenBytes + share.k_begin * sizeof(Staged), share.tokens,
-      (share.k_end - share.k_begin) * int(sizeof(Staged)));
+  WeightStream weights(weight, share.first_feature + 16 * first_tile,
+                       share.k_begin + part * kSlabK);
+  const TokenCopier tokens(
+      operands.x + u64(share.first_token) * kTokenBytes + share.k_begin * sizeof(Staged),
+      share.tokens, (share.k_end - share.k_begin) * int(sizeof(Staged)));
   auto fetch_tokens = [&](int step) {
-    if (!kQuantizeHere && step < kSteps) tokens.copy(shared.stage(step), step * kStageK * sizeof(Staged));
+    if (!kQuantizeHere && step < kSteps)
+      tokens.copy(shared.stage(step), step * kStageK * sizeof(Staged));
     commit_copies();
   };
-  if (share.first_token == 0) prefetch_weights<kFeatures, kThreads>(weight, share.first_feature, share.k_begin, share.k_end);
+  if (share.first_token == 0)
+    prefetch_weights<kFeatures, kThreads>(weight, share.first_feature, share.k_begin, share.k_end);
   shared.partials().open();
   wait_for_previous_kernel();
   let_next_kernel_start();
@@ -108,8 +122,9 @@ bitlinear_decode(const Layers<kLayers> layers) {
   float token_factor = 0;
   if (threadIdx.x < kFeatures) terms.load(weight, share.first_feature + threadIdx.x);
   if constexpr (kQuantizeHere) {
-    Quantizer<Int8, kTokens, kRankK, kThreads, 16>().run(operands.x + u64(share.first_token) * kIn * sizeof(Value),
-                                                         share.tokens, shared.bytes, kPitch, shared.token_factors, shared.maxima);
+    Quantizer<Int8, kTokens, kRankK, kThreads, 16>().run(
+        operands.x + u64(share.first_token) * kIn * sizeof(Value), share.tokens, shared.bytes,
+        kPitch, shared.token_factors, shared.maxima);
   } else if (kInt8 && threadIdx.x < share.tokens) {
     token_factor = operands.token_factors[share.first_token + threadIdx.x];
   }
@@ -124,7 +139,8 @@ bitlinear_decode(const Layers<kLayers> layers) {
     fetch_tokens(kSteps <= kStages ? kSteps : step + kAhead);
     const int offset = step * kStageK + part * kSlabK;
     if (share.k_begin + offset < share.k_end)
-      product.multiply(shared.stage(step) + staged_offset(kQuantizeHere ? offset : part * kSlabK), kPitch);
+      product.multiply(shared.stage(step) + staged_offset(kQuantizeHere ? offset : part * kSlabK),
+                       kPitch);
   }
 
   if (kReuseRing) __syncthreads();
@@ -132,10 +148,12 @@ bitlinear_decode(const Layers<kLayers> layers) {
 #pragma unroll
   for (int i = 0; i < kTiles * kTokenTiles; i++) {
     const auto& sums = product.totals[i / kTokenTiles][i % kTokenTiles];
-    shared.partials().put(part, first_tile * kTokenTiles + i, 0, {float(sums[0]), float(sums[1]), float(sums[2]), float(sums[3])});
+    shared.partials().put(part, first_tile * kTokenTiles + i, 0,
+                          {float(sums[0]), float(sums[1]), float(sums[2]), float(sums[3])});
   }
   if (threadIdx.x < kFeatures) shared.terms[threadIdx.x] = terms.times(kCodeUnit<Operand>);
-  if (kInt8 && !kQuantizeHere && threadIdx.x < kTokens) shared.token_factors[threadIdx.x] = token_factor;
+  if (kInt8 && !kQuantizeHere && threadIdx.x < kTokens)
+    shared.token_factors[threadIdx.x] = token_factor;
   __syncthreads();
   shared.partials().await_other_ranks();
   write_outputs(shared, operands, share);

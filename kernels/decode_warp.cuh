@@ -14,7 +14,8 @@ using Sum = Choose<kInt8, int, float>::Type;
 // Scales take one of three roads. A single one waits for the end (kScaleLast). Or they are folded
 // into 16-bit weights, which sums the bases before the tensor cores see them; float16 has the range
 // for that only if the scales are float16 too. Or they multiply the sums of each 64 inputs.
-constexpr bool kFold = !kScaleLast && (kSame<Staged, BFloat16> || kSame<Staged, Half> && kSame<Scale, Half>);
+constexpr bool kFold =
+    !kScaleLast && (kSame<Staged, BFloat16> || kSame<Staged, Half> && kSame<Scale, Half>);
 constexpr bool kScaleSums = !kScaleLast && !kFold;
 // Tensor cores truncate as they add, which float32 results would show, and int32 sums can overflow.
 constexpr bool kSumInPlace = !kScaleSums && kTerms == 1 && !(kInt8 && kIn >= 1 << 18);
@@ -22,13 +23,17 @@ constexpr bool kSumInPlace = !kScaleSums && kTerms == 1 && !(kInt8 && kIn >= 1 <
 // One instruction mixes a word from each lane of a quad. A lane takes four neighbouring words of
 // the slab, unless those that are mixed must share a group.
 constexpr bool kInterleave = kScaleSums && kGroups > 1 && kGroup % kSlabK;
-DEVICE int first_input(int member, int word) { return kInterleave ? 64 * word + 16 * member : 64 * member + 16 * word; }
+DEVICE int first_input(int member, int word) {
+  return kInterleave ? 64 * word + 16 * member : 64 * member + 16 * word;
+}
 
 constexpr int kTokenTiles = ceil_div(kTokens, 8);
 
 // Sixteen bytes after every 64 inputs, and the pitch, keep the lanes in different banks.
 DEVICE constexpr int staged_offset(int input) { return input * sizeof(Staged) + input / 64 * 16; }
-DEVICE constexpr int staged_pitch(int inputs) { return round_up(staged_offset(inputs) - 64, 128) + 64; }
+DEVICE constexpr int staged_pitch(int inputs) {
+  return round_up(staged_offset(inputs) - 64, 128) + 64;
+}
 
 // Sixteen inputs of one token, as B operands.
 struct TokenFragment {
@@ -44,9 +49,11 @@ struct TokenFragment {
       for (int term = 0; term < kTerms; term++) {
 #pragma unroll
         for (int i = 0; i < kWords; i++)
-          terms[term][i] = __byte_perm(__float_as_uint(rest[2 * i]), __float_as_uint(rest[2 * i + 1]), 0x7632);
+          terms[term][i] =
+              __byte_perm(__float_as_uint(rest[2 * i]), __float_as_uint(rest[2 * i + 1]), 0x7632);
 #pragma unroll
-        for (int i = 0; i < 16; i++) rest[i] -= __uint_as_float(__float_as_uint(rest[i]) & 0xFFFF0000);
+        for (int i = 0; i < 16; i++)
+          rest[i] -= __uint_as_float(__float_as_uint(rest[i]) & 0xFFFF0000);
       }
     }
   }
@@ -81,7 +88,8 @@ struct WeightStream {
     for (int base = 0; base < kBases; base++) {
       const u64 plane = u64(base) * weight.features;
       const u32 group = lesser(u32(k + 64 * member) / kGroup, kGroups - 1);
-      const Scale* scales = weight.scales + (kMatrixScale ? base : (plane + feature) * kGroups + group);
+      const Scale* scales =
+          weight.scales + (kMatrixScale ? base : (plane + feature) * kGroups + group);
 #pragma unroll
       for (int row = 0; row < kRows; row++) {
         if (8 * row >= features) continue;
@@ -94,7 +102,8 @@ struct WeightStream {
         } else {
           fetched.codes[base][row].load(weight, from);
         }
-        if constexpr (!kScaleLast) fetched.scales[base][row] = scales[kMatrixScale ? 0 : 8 * row * kGroups];
+        if constexpr (!kScaleLast)
+          fetched.scales[base][row] = scales[kMatrixScale ? 0 : 8 * row * kGroups];
       }
     }
     k += kWarpsK * kSlabK;
@@ -113,7 +122,8 @@ struct WarpProduct {
     for (int i = 0; i < kBases * kRows; i++) {
       const int base = i / kRows, row = i % kRows;
 #pragma unroll
-      for (int word = 0; word < 4; word++) codes[base][row][word] = recode(slab.codes[base][row].words()[word]);
+      for (int word = 0; word < 4; word++)
+        codes[base][row][word] = recode(slab.codes[base][row].words()[word]);
       const float scale = to_float(slab.scales[base][row]);
       scales[base][row] = kFold ? round_pair<Operand>(scale, scale) : __float_as_uint(scale);
     }
@@ -127,8 +137,8 @@ struct WarpProduct {
       TokenFragment tokens[kTokenTiles];
 #pragma unroll
       for (int i = 0; i < kTokenTiles; i++)
-        tokens[i].load(slab + (8 * i + quad % kTokens) * pitch + staged_offset(first_input(member, 0)) +
-                       staged_offset(first_input(0, word)));
+        tokens[i].load(slab + (8 * i + quad % kTokens) * pitch +
+                       staged_offset(first_input(member, 0)) + staged_offset(first_input(0, word)));
 #pragma unroll
       for (int tile = 0; tile < kTiles; tile++) {
         if constexpr (kSumInPlace) {
@@ -144,16 +154,20 @@ struct WarpProduct {
  private:
   DEVICE u32 operand(int base, int row, int word, int index) const {
     if constexpr (kInt8) return pick_bytes(codes[base][row][word], index);
-    auto trits = [&](int of_base) { return pick_pair(spread(codes[of_base][row][word], index / 4), index % 4); };
+    auto trits = [&](int of_base) {
+      return pick_pair(spread(codes[of_base][row][word], index / 4), index % 4);
+    };
     if constexpr (!kFold) return trits(base);
     u32 sum = 0;
 #pragma unroll
-    for (int each = 0; each < kBases; each++) sum = fma_pair<Operand>(trits(each), scales[each][row], sum);
+    for (int each = 0; each < kBases; each++)
+      sum = fma_pair<Operand>(trits(each), scales[each][row], sum);
     return sum;
   }
 
   template <class T>
-  DEVICE void accumulate(T (&sums)[kTokenTiles][4], int tile, int base, int word, const TokenFragment (&tokens)[kTokenTiles]) const {
+  DEVICE void accumulate(T (&sums)[kTokenTiles][4], int tile, int base, int word,
+                         const TokenFragment (&tokens)[kTokenTiles]) const {
 #pragma unroll
     for (int term = kTerms - 1; term >= 0; term--)
 #pragma unroll
@@ -162,7 +176,8 @@ struct WarpProduct {
 #pragma unroll
         for (int i = 0; i < 4; i++) a[i] = operand(base, 2 * tile + i % 2, word, j + i / 2);
 #pragma unroll
-        for (int i = 0; i < kTokenTiles; i++) mma<Operand>(sums[i], a, tokens[i].terms[term][j], tokens[i].terms[term][j + 1]);
+        for (int i = 0; i < kTokenTiles; i++)
+          mma<Operand>(sums[i], a, tokens[i].terms[term][j], tokens[i].terms[term][j + 1]);
       }
   }
 
@@ -173,7 +188,8 @@ struct WarpProduct {
     for (int half = 0; half < 2; half++) {
       float scale = kScaleLast ? 1.f : __uint_as_float(scales[base][2 * tile + half]);
       // The lane that loaded first is sure to have loaded at all.
-      if constexpr (!kScaleLast) scale = __shfl_sync(~0u, scale, threadIdx.x % 32 / 4 * 4 + (kInterleave ? word : 0));
+      if constexpr (!kScaleLast)
+        scale = __shfl_sync(~0u, scale, threadIdx.x % 32 / 4 * 4 + (kInterleave ? word : 0));
 #pragma unroll
       for (int i = 0; i < 2 * kTokenTiles; i++)
         totals[tile][i / 2][2 * half + i % 2] += scale * float(sums[i / 2][2 * half + i % 2]);

@@ -4,21 +4,26 @@
 
 enum Gate { kNoGate, kSilu, kSquaredRelu };
 
-template <int kGate> DEVICE float gated(float gate, float up) {
+template <int kGate>
+DEVICE float gated(float gate, float up) {
   if constexpr (kGate == kSilu) return __fdividef(gate, 1.f + __expf(-gate)) * up;
-  else if constexpr (kGate == kSquaredRelu) return max_or_nan(gate, 0.f) * max_or_nan(gate, 0.f) * up;
+  else if constexpr (kGate == kSquaredRelu)
+    return max_or_nan(gate, 0.f) * max_or_nan(gate, 0.f) * up;
   else return gate;
 }
 
 // The sum over kLanes neighbouring lanes, in each of them.
-template <int kLanes = 32> DEVICE float lane_sum(float value) {
+template <int kLanes = 32>
+DEVICE float lane_sum(float value) {
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) value += __shfl_xor_sync(~0u, value, distance);
+  for (int distance = 1; distance < kLanes; distance *= 2)
+    value += __shfl_xor_sync(~0u, value, distance);
   return value;
 }
 
 // The factor of an RMS norm over a whole block's values. A barrier goes between the two calls.
-template <int kWarps> struct BlockNorm {
+template <int kWarps>
+struct BlockNorm {
   float squares[kWarps];
 
   DEVICE void share(float lane_squares) {
@@ -34,19 +39,22 @@ template <int kWarps> struct BlockNorm {
   }
 };
 
-template <int kCount, class T> DEVICE Vector<float, kCount> to_floats(const Vector<T, kCount>& stored) {
+template <int kCount, class T>
+DEVICE Vector<float, kCount> to_floats(const Vector<T, kCount>& stored) {
   Vector<float, kCount> values;
 #pragma unroll
   for (int i = 0; i < kCount; i++) values[i] = to_float(stored[i]);
   return values;
 }
 
-template <int kCount, class T> DEVICE Vector<float, kCount> load_floats(const T* from) {
+template <int kCount, class T>
+DEVICE Vector<float, kCount> load_floats(const T* from) {
   const Vector<T, kCount> stored = at<Vector<T, kCount>>(from);
   return to_floats(stored);
 }
 
-template <int kCount, class T> DEVICE void store_floats(T* to, const Vector<float, kCount>& values) {
+template <int kCount, class T>
+DEVICE void store_floats(T* to, const Vector<float, kCount>& values) {
   if constexpr (kSame<T, float>) {
     at<Vector<float, kCount>>(to) = values;
   } else {

@@ -24,7 +24,9 @@ struct FusedToken {
       if constexpr (kGate != kNoGate) {
         const LaneValues ups = up.values();
 #pragma unroll
-        for (int i = 0; i < 8; i++) result.values[i % 2][i / 2] = gated<kGate>(result.values[i % 2][i / 2], ups.values[i % 2][i / 2]);
+        for (int i = 0; i < 8; i++)
+          result.values[i % 2][i / 2] =
+              gated<kGate>(result.values[i % 2][i / 2], ups.values[i % 2][i / 2]);
       }
       return result;
     }
@@ -68,11 +70,13 @@ struct FusedToken {
 static_assert(sizeof(Shared) + sizeof(BlockNorm<kWarps>) <= kSharedBytes);
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-bitlinear_fused_vector(const __grid_constant__ FusedOperands fused) {
+    bitlinear_fused_vector(const __grid_constant__ FusedOperands fused) {
   const Operands operands = fused.layers.mine();
   FusedToken token{fused, at<BlockNorm<kWarps>>(shared_memory() + sizeof(Shared))};
-  VectorProduct product(at<Shared>(shared_memory()), operands.weight, token, (blockIdx.x - operands.first_block) * kFeatures);
-  if (kNorm && blockIdx.x == 0 && threadIdx.x == 0) prefetch_bytes(fused.norm_weight, fused.norm_weight + kIn);
+  VectorProduct product(at<Shared>(shared_memory()), operands.weight, token,
+                        (blockIdx.x - operands.first_block) * kFeatures);
+  if (kNorm && blockIdx.x == 0 && threadIdx.x == 0)
+    prefetch_bytes(fused.norm_weight, fused.norm_weight + kIn);
   product.prefetch();
   wait_for_previous_kernel();
   let_next_kernel_start();

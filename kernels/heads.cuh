@@ -16,14 +16,14 @@ struct alignas(16) PartialHead {
 };
 
 struct AttentionOperands {
-  Value* queries;                         // [tokens][kHeads][kHeadSize]
-  const Value *new_keys, *new_values;     // [tokens][kKeyHeads][kHeadSize]
-  Value *keys, *values;                   // the cache: [sequences][kKeyHeads][capacity][kHeadSize]
+  Value* queries;                      // [tokens][kHeads][kHeadSize]
+  const Value *new_keys, *new_values;  // [tokens][kKeyHeads][kHeadSize]
+  Value *keys, *values;                // the cache: [sequences][kKeyHeads][capacity][kHeadSize]
   const Value *query_norm, *key_norm;
-  const float* rotations;                 // [capacity][cos, sin][kHeadSize / 2]
-  const long long* positions;             // of each sequence's new token
-  PartialHead* partials;                  // [sequences][kHeads][splits]
-  Value* out;                             // like the queries
+  const float* rotations;      // [capacity][cos, sin][kHeadSize / 2]
+  const long long* positions;  // of each sequence's new token
+  PartialHead* partials;       // [sequences][kHeads][splits]
+  Value* out;                  // like the queries
   float eps, scaling;
   int capacity, splits, length;
 
@@ -46,7 +46,8 @@ struct Rotation {
   Eight cosines, sines;
 
   DEVICE Rotation(const Lane& lane, const AttentionOperands& operands, int position) : lane(lane) {
-    const float* angles = operands.rotations + u64(position) * kHeadSize + lane.first % (kHeadSize / 2);
+    const float* angles =
+        operands.rotations + u64(position) * kHeadSize + lane.first % (kHeadSize / 2);
     cosines = load_floats<8>(angles), sines = load_floats<8>(angles + kHeadSize / 2);
   }
 
@@ -56,16 +57,20 @@ struct Rotation {
     const Eight raw = load_floats<8>(head + lane.first);
     Eight own = raw, partner = load_floats<8>(head + across);
     if constexpr (kHeadNorm) {
-      const Eight own_weights = load_floats<8>(norm + lane.first), partner_weights = load_floats<8>(norm + across);
+      const Eight own_weights = load_floats<8>(norm + lane.first),
+                  partner_weights = load_floats<8>(norm + across);
       float squares = 0;
 #pragma unroll
       for (int i = 0; i < 8; i++) squares += own[i] * own[i];
-      const float gain = rsqrtf(lane_sum<kSlotLanes>(lane.used ? squares : 0.f) * (1.f / kHeadSize) + eps);
+      const float gain =
+          rsqrtf(lane_sum<kSlotLanes>(lane.used ? squares : 0.f) * (1.f / kHeadSize) + eps);
 #pragma unroll
-      for (int i = 0; i < 8; i++) own[i] *= gain * own_weights[i], partner[i] *= gain * partner_weights[i];
+      for (int i = 0; i < 8; i++)
+        own[i] *= gain * own_weights[i], partner[i] *= gain * partner_weights[i];
     }
 #pragma unroll
-    for (int i = 0; i < 8; i++) own[i] = plain ? raw[i] : own[i] * cosines[i] + (upper ? partner[i] : -partner[i]) * sines[i];
+    for (int i = 0; i < 8; i++)
+      own[i] = plain ? raw[i] : own[i] * cosines[i] + (upper ? partner[i] : -partner[i]) * sines[i];
     return own;
   }
 };
@@ -77,8 +82,10 @@ struct MergedFour {
   Floats sums = {};
   float top = kNoScore, weight = 0;
 
-  // Adds every `stride`th of the first `count` others, kMost at most, with their loads in flight together.
-  template <int kMost> DEVICE void add_all(const PartialHead* others, int stride, int count, int first) {
+  // Adds every `stride`th of the first `count` others, kMost at most, with their loads in flight
+  // together.
+  template <int kMost>
+  DEVICE void add_all(const PartialHead* others, int stride, int count, int first) {
     MergedFour loaded[kMost];
     float higher = top;
 #pragma unroll

@@ -5,6 +5,8 @@
 //   kMatrixScale         whether all rows share their scales
 //   kHasBias, kInt8      whether there is a bias, and whether activations are rounded to int8
 //
+// and the fields of the kernel's class in bitlinear/backends/cuda/variants.py.
+//
 // Names: a "feature" is an output, so a row of the weight. A "token" is a row of the input. Tensor
 // cores compute the transposed product, features x tokens, because their large operand then holds
 // the weights and the small one a handful of tokens. In a warp, lane = 4 * quad + member.
@@ -26,7 +28,9 @@ struct Weight {
   // Tiles may hang over the last feature. They repeat it, and their results are dropped.
   DEVICE int clamp(int feature) const { return lesser(feature, features - 1); }
   DEVICE u64 row(int base, int feature) const { return u64(base) * features + clamp(feature); }
-  DEVICE const u8* row_codes(int base, int feature) const { return codes + row(base, feature) * kRowBytes; }
+  DEVICE const u8* row_codes(int base, int feature) const {
+    return codes + row(base, feature) * kRowBytes;
+  }
   DEVICE const Scale* row_scales(int base, int feature) const {
     return scales + (kMatrixScale ? base : row(base, feature) * kGroups);
   }
@@ -42,7 +46,8 @@ struct Operands {
 };
 
 // Layers of one format that read the same input can share a launch, each with a run of its blocks.
-template <int kLayers> struct Layers {
+template <int kLayers>
+struct Layers {
   Operands items[kLayers];
 
   DEVICE Operands mine() const {

@@ -5,7 +5,8 @@
 #include "layer.cuh"
 
 // `left` counts the bytes from `global` to the end of the row, and may be negative.
-template <int kWords> DEVICE Vector<u32, kWords> load_bytes(const u8* global, int left) {
+template <int kWords>
+DEVICE Vector<u32, kWords> load_bytes(const u8* global, int left) {
   Vector<u32, kWords> piece = {};
 #pragma unroll 1
   for (int byte = lesser(left, 4 * kWords) - 1; byte >= 0; byte--) {
@@ -16,7 +17,8 @@ template <int kWords> DEVICE Vector<u32, kWords> load_bytes(const u8* global, in
   return piece;
 }
 
-template <int kPitch, int kWords = 4> DEVICE Vector<u32, kWords> load_piece(const u8* global, int left) {
+template <int kPitch, int kWords = 4>
+DEVICE Vector<u32, kWords> load_piece(const u8* global, int left) {
   Vector<u32, kWords> piece = {};
   if constexpr (kPitch % (4 * kWords) == 0) {
     if (left > 0) piece = at<Vector<u32, kWords>>(global);
@@ -28,7 +30,8 @@ template <int kPitch, int kWords = 4> DEVICE Vector<u32, kWords> load_piece(cons
     const int skew = u64(global) & 3;
     const u32* aligned = reinterpret_cast<const u32*>(global - skew);
 #pragma unroll
-    for (int i = 0; i < kWords; i++) piece[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * skew);
+    for (int i = 0; i < kWords; i++)
+      piece[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * skew);
   } else {
     piece = load_bytes<kWords>(global, left);
   }
@@ -64,12 +67,14 @@ struct CodePiece {
     if constexpr (kRowBytes % 4 == 0) return loaded;
     Words result;
 #pragma unroll
-    for (int i = 0; i < 4; i++) result[i] = __funnelshift_r(loaded[i], i < 3 ? loaded[(i + 1) % 4] : overhang, 8 * skew);
+    for (int i = 0; i < 4; i++)
+      result[i] = __funnelshift_r(loaded[i], i < 3 ? loaded[(i + 1) % 4] : overhang, 8 * skew);
     return result;
   }
 };
 
-template <int kPitch> DEVICE void copy_piece(u8* shared, const u8* global, int left) {
+template <int kPitch>
+DEVICE void copy_piece(u8* shared, const u8* global, int left) {
   constexpr int kAlignment = gcd(kPitch, 16);
   if constexpr (kAlignment >= 4) {
 #pragma unroll
@@ -114,8 +119,10 @@ struct BoxCopier {
   }
 };
 
-// Calls visit(index) for each index below kCount, with the indices dealt out to the block's threads.
-template <int kCount, int kThreads, class Visit> DEVICE void share_out(Visit visit) {
+// Calls visit(index) for each index below kCount, with the indices dealt out to the block's
+// threads.
+template <int kCount, int kThreads, class Visit>
+DEVICE void share_out(Visit visit) {
 #pragma unroll
   for (int first = 0; first < kCount; first += kThreads)
     if (first + kThreads <= kCount || first + threadIdx.x < kCount) visit(first + threadIdx.x);

@@ -6,10 +6,12 @@ constexpr int kTeams = lesser(kThreads / kFours, 8);
 constexpr int kAtOnce = 8;
 static_assert(kTeams * sizeof(PartialHead) <= kSharedBytes);
 
-extern "C" __global__ void __launch_bounds__(kThreads) bitlinear_merge_heads(const AttentionOperands operands) {
+extern "C" __global__ void __launch_bounds__(kThreads)
+    bitlinear_merge_heads(const AttentionOperands operands) {
   PartialHead* teams = reinterpret_cast<PartialHead*>(shared_memory());
   const int team = threadIdx.x / kFours, first = threadIdx.x % kFours * 4;
-  const int splits = lesser(operands.splits, int(operands.positions[blockIdx.x / kHeads]) / kTile + 1);
+  const int splits =
+      lesser(operands.splits, int(operands.positions[blockIdx.x / kHeads]) / kTile + 1);
   const PartialHead* partials = operands.partials + blockIdx.x * operands.splits;
   wait_for_previous_kernel();
   let_next_kernel_start();

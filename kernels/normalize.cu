@@ -6,7 +6,7 @@
 #include "decoder_math.cuh"
 
 constexpr int kPiece = gcd(kWidth, 8);
-constexpr int kTurns = ceil_div(kWidth, kThreads * kPiece);
+constexpr int kTurns = ceil_div(kWidth, kThreads* kPiece);
 static_assert(kPiece >= 2 && sizeof(BlockNorm<kThreads / 32>) <= kSharedBytes);
 
 struct NormalizeOperands {
@@ -17,7 +17,8 @@ struct NormalizeOperands {
   float eps;
 };
 
-extern "C" __global__ void __launch_bounds__(kThreads) bitlinear_normalize(const NormalizeOperands operands) {
+extern "C" __global__ void __launch_bounds__(kThreads)
+    bitlinear_normalize(const NormalizeOperands operands) {
   auto column = [](int turn) { return int(turn * kThreads + threadIdx.x) * kPiece; };
   const u64 row = u64(blockIdx.x) * kWidth;
   wait_for_previous_kernel();
@@ -29,13 +30,15 @@ extern "C" __global__ void __launch_bounds__(kThreads) bitlinear_normalize(const
 #pragma unroll
   for (int turn = 0; turn < kTurns; turn++) {
     if (column(turn) >= kWidth) break;
-    if constexpr (kNorm) weights[turn] = at<Vector<Value, kPiece>>(operands.norm_weight + column(turn));
+    if constexpr (kNorm)
+      weights[turn] = at<Vector<Value, kPiece>>(operands.norm_weight + column(turn));
     values[turn] = load_floats<kPiece>(operands.x + row + column(turn));
     if constexpr (kAdd || kGate != kNoGate) {
       const Vector<float, kPiece> other = load_floats<kPiece>(operands.other + row + column(turn));
 #pragma unroll
       for (int i = 0; i < kPiece; i++)
-        values[turn][i] = kAdd ? values[turn][i] + other[i] : gated<kGate>(values[turn][i], other[i]);
+        values[turn][i] =
+            kAdd ? values[turn][i] + other[i] : gated<kGate>(values[turn][i], other[i]);
     }
     if constexpr (kAdd) store_floats(operands.x + row + column(turn), values[turn]);
 #pragma unroll

@@ -3,7 +3,9 @@
 #include "memory.cuh"
 
 // out = sum * token factor * factor + bias
-struct alignas(8) FeatureTerms { float factor, bias; };
+struct alignas(8) FeatureTerms {
+  float factor, bias;
+};
 
 // Loaded early and converted late, so that nothing waits for the load.
 struct StoredTerms {
@@ -27,11 +29,13 @@ DEVICE void store_output(Value* out, float value) {
 
 // Stores neighbouring 16-bit outputs of one token, of which `left` exist. kWhole promises that
 // the number of features is a multiple of kCount.
-template <bool kWhole, int kCount> DEVICE void store_outputs(Value* out, int left, const float (&values)[kCount]) {
+template <bool kWhole, int kCount>
+DEVICE void store_outputs(Value* out, int left, const float (&values)[kCount]) {
   if constexpr (kWhole) {
     Vector<u32, kCount / 2> pairs;
 #pragma unroll
-    for (int i = 0; i < kCount / 2; i++) pairs[i] = round_pair<Value>(values[2 * i], values[2 * i + 1]);
+    for (int i = 0; i < kCount / 2; i++)
+      pairs[i] = round_pair<Value>(values[2 * i], values[2 * i + 1]);
     if (left > 0) at<Vector<u32, kCount / 2>>(out) = pairs;
   } else {
 #pragma unroll

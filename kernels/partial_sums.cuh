@@ -32,7 +32,8 @@ struct PartialSums {
   }
 
   DEVICE void put(int part, u32 cell, int tile, const Floats& values) {
-    Floats* place = &sums[blockIdx.x % kRanks * kParts + part][cell / kRanks][tile][threadIdx.x % 32];
+    Floats* place =
+        &sums[blockIdx.x % kRanks * kParts + part][cell / kRanks][tile][threadIdx.x % 32];
     if constexpr (kRanks > 1) send_to_rank(cell % kRanks, place, values, &barrier);
     else *place = values;
   }

@@ -8,7 +8,8 @@ DEVICE void prefetch_bytes(const void* first, const void* last) {
 }
 
 // Starts the first kPrefetchK inputs of a block's weights on their way to the L2 cache while the
-// previous kernel still runs. Unlike an early load, this stays right if that kernel is writing them.
+// previous kernel still runs. Unlike an early load, this stays right if that kernel is writing
+// them.
 template <int kFeatures, int kThreads>
 DEVICE void prefetch_weights(const Weight& weight, int first_feature, int k_begin, int k_end) {
   constexpr int kShare = ceil_div(kFeatures, kRanks);

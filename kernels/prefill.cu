@@ -24,11 +24,13 @@ struct Shared {
   alignas(16) u8 partials[kRanks > 1 ? sizeof(Partials) : 16];
   Engine::Barriers barriers;
 };
-static_assert(sizeof(Shared) <= kSharedBytes && kLaneFeatures <= 4 && kSlabSteps % kStageSteps == 0);
+static_assert(sizeof(Shared) <= kSharedBytes && kLaneFeatures <= 4 &&
+              kSlabSteps % kStageSteps == 0);
 
 // Unrolled whole: a warp has few others to hide behind, so each branch and address in here shows.
 template <int kSteps>
-DEVICE void multiply_slab(Sums& sums, Fragments (&fragments)[2], WeightFeed& feed, Engine& engine, int slabs_after) {
+DEVICE void multiply_slab(Sums& sums, Fragments (&fragments)[2], WeightFeed& feed, Engine& engine,
+                          int slabs_after) {
 #pragma unroll
   for (int half_step = 0; half_step < 2 * kSteps; half_step++) {
     const int in_stage = half_step % (2 * kStageSteps);
@@ -71,12 +73,14 @@ struct Epilogue {
 #pragma unroll
     for (int row = 0; row < kLaneFeatures; row++) {
       const int holder = threadIdx.x % 32 - member + row;
-      terms[row] = {__shfl_sync(~0u, mine.factor, holder) * magnitudes[row], __shfl_sync(~0u, mine.bias, holder)};
+      terms[row] = {__shfl_sync(~0u, mine.factor, holder) * magnitudes[row],
+                    __shfl_sync(~0u, mine.bias, holder)};
     }
   }
 
   // kInside promises that the tile does not hang over the last token or feature.
-  template <bool kInside> DEVICE void store(int eight, const Floats (&sums)[kTiles]) const {
+  template <bool kInside>
+  DEVICE void store(int eight, const Floats (&sums)[kTiles]) const {
     const int features = operands.weight.features;
     Value* out = operands.out + u64(first_token + 2 * member) * features;
 #pragma unroll
@@ -85,14 +89,20 @@ struct Epilogue {
       float values[kLaneFeatures];
 #pragma unroll
       for (int row = 0; row < kLaneFeatures; row++)
-        values[row] = sums[row / 2][row % 2 * 2 + i] * (kInt8 ? token_factors[token] : 1.f) * terms[row].factor + terms[row].bias;
-      const int left = kInside ? kLaneFeatures : first_token + token < operands.tokens ? features - first_feature : 0;
-      store_outputs<kWholeStores>(out + u64(u32(8 * eight + i)) * u32(features) + first_feature, left, values);
+        values[row] = sums[row / 2][row % 2 * 2 + i] * (kInt8 ? token_factors[token] : 1.f) *
+                          terms[row].factor +
+                      terms[row].bias;
+      const int left = kInside                                 ? kLaneFeatures
+                       : first_token + token < operands.tokens ? features - first_feature
+                                                               : 0;
+      store_outputs<kWholeStores>(out + u64(u32(8 * eight + i)) * u32(features) + first_feature,
+                                  left, values);
     }
   }
 };
 
-template <bool kInside> DEVICE void write_outputs(const Epilogue& epilogue, const Sums& sums, Partials& partials) {
+template <bool kInside>
+DEVICE void write_outputs(const Epilogue& epilogue, const Sums& sums, Partials& partials) {
   const u32 first_cell = threadIdx.x / 32 * kEights;
   Floats cell[kTiles];
   partials.await_opening();
@@ -114,14 +124,15 @@ template <bool kInside> DEVICE void write_outputs(const Epilogue& epilogue, cons
       const int eight = first_owned + skipped;
       if (eight >= kEights) break;
 #pragma unroll
-      for (int tile = 0; tile < kTiles; tile++) cell[tile] = partials.total(first_cell + eight, tile);
+      for (int tile = 0; tile < kTiles; tile++)
+        cell[tile] = partials.total(first_cell + eight, tile);
       epilogue.store<kInside>(eight, cell);
     }
   }
 }
 
 extern "C" __global__ void CLUSTER __launch_bounds__(kThreads, kResidentBlocks)
-bitlinear_prefill(const Layers<kLayers> layers, const __grid_constant__ TensorMap map) {
+    bitlinear_prefill(const Layers<kLayers> layers, const __grid_constant__ TensorMap map) {
   const Operands operands = layers.mine();
   Shared& shared = at<Shared>(shared_memory());
   Partials& partials = at<Partials>(shared.partials);
@@ -131,7 +142,8 @@ bitlinear_prefill(const Layers<kLayers> layers, const __grid_constant__ TensorMa
   Tile tile(index, weight.features);
 
   if (tile.first_token == 0)
-    prefetch_weights<kFeatures, kThreads>(weight, tile.first_feature, tile.k_begin, lesser(tile.k_begin + kRankK, kIn));
+    prefetch_weights<kFeatures, kThreads>(weight, tile.first_feature, tile.k_begin,
+                                          lesser(tile.k_begin + kRankK, kIn));
   Engine engine(shared.ring, shared.barriers, map);
   partials.open();
   if (engine.is_feeder()) {
@@ -147,7 +159,8 @@ bitlinear_prefill(const Layers<kLayers> layers, const __grid_constant__ TensorMa
     for (bool more = true; more;) {
       Sums sums = {};
       Fragments fragments[2];
-      Epilogue epilogue{operands, shared.token_factors[threadIdx.x / 32], feed.first_feature, tile.first_token};
+      Epilogue epilogue{operands, shared.token_factors[threadIdx.x / 32], feed.first_feature,
+                        tile.first_token};
       __syncwarp();
       epilogue.start_loading();
       engine.begin(sums, operands, tile);
@@ -160,7 +173,8 @@ bitlinear_prefill(const Layers<kLayers> layers, const __grid_constant__ TensorMa
         multiply_slab<kSlabSteps>(sums, fragments, feed, engine, kSlabs - 1 - slab);
       multiply_slab<kRankSteps % kSlabSteps>(sums, fragments, feed, engine, 0);
 
-      const bool inside = tile.first_feature + kFeatures <= weight.features && tile.first_token + kTokens <= operands.tokens;
+      const bool inside = tile.first_feature + kFeatures <= weight.features &&
+                          tile.first_token + kTokens <= operands.tokens;
       index += gridDim.x;
       more = kPersistent && index < tiles;
       if (more) {

@@ -62,13 +62,15 @@ struct Engine {
 
   DEVICE void fetch(u32 of_step) {
     if (of_step < kRankSteps) {
-      const int token = threadIdx.x / 8, offset = first_byte + of_step * kStepBytes + threadIdx.x % 8 * 16;
+      const int token = threadIdx.x / 8,
+                offset = first_byte + of_step * kStepBytes + threadIdx.x % 8 * 16;
       u8* to = piece(of_step, token, threadIdx.x % 8);
       const u8* from = x + u64(token) * kPitch + offset;
 #pragma unroll
       for (int down = 0; down < kTokens; down += kThreads / 8)
         if (down + kThreads / 8 <= kTokens || token + down < kTokens)
-          copy_piece<kPitch>(to + down * kStepBytes, from + u64(down) * kPitch, token + down < tokens ? kPitch - offset : 0);
+          copy_piece<kPitch>(to + down * kStepBytes, from + u64(down) * kPitch,
+                             token + down < tokens ? kPitch - offset : 0);
     }
     commit_copies();
   }

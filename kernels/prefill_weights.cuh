@@ -41,7 +41,7 @@ struct Tile {
 };
 
 struct WeightPatch {
-  static constexpr int kHalves = 64 / (kStepK / 2);  // half steps in one lane's 64 inputs
+  static constexpr int kHalves = 64 / (kStepK / 2);        // half steps in one lane's 64 inputs
   Words codes[kBases][kLaneFeatures][4][kHalves * 8 + 2];  // the 2 spreads a quad over the banks
   Vector<u32, kLaneFeatures> scales[kScaleLast ? 1 : kBases][kScaleLast ? 1 : 32];
 };
@@ -81,7 +81,8 @@ struct WeightFeed {
 #pragma unroll
         for (int base = 0; base < kBases; base++)
           for (int group = member; group < kGroups; group += 4)
-            largest = fmaxf(largest, fabsf(to_float(weight.row_scales(base, first_feature + row)[group])));
+            largest = fmaxf(largest,
+                            fabsf(to_float(weight.row_scales(base, first_feature + row)[group])));
         largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 1));
         largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, 2));
         // The largest scale lands between 1024 and 2048, which leaves room for four bases.
@@ -96,12 +97,15 @@ struct WeightFeed {
     for (int base = 0; base < kBases; base++) {
       const u64 plane = u64(base) * weight.features;
       const u8* codes = next_codes + plane * kRowBytes;
-      const Scale* scales = weight.scales + (kMatrixScale ? base : (plane + first_feature) * kGroups + u32(next_k) / kGroup);
+      const Scale* scales =
+          weight.scales +
+          (kMatrixScale ? base : (plane + first_feature) * kGroups + u32(next_k) / kGroup);
 #pragma unroll
       for (int row = 0; row < kLaneFeatures; row++) {
         if (row >= rows) continue;
         fetched_codes[base][row].load(weight, codes + row * kRowBytes);
-        if constexpr (!kScaleLast) fetched_scales[base][row] = scales[kMatrixScale ? 0 : row * kGroups];
+        if constexpr (!kScaleLast)
+          fetched_scales[base][row] = scales[kMatrixScale ? 0 : row * kGroups];
       }
     }
     next_k += kSlabK;
@@ -121,13 +125,15 @@ struct WeightFeed {
           Words piece;
 #pragma unroll
           for (int i = 0; i < 4; i++)
-            piece[i] = kSame<Operand, Int8> ? recode(stored[i]) : spread(recode(stored[2 * half + i / 2]), i % 2);
+            piece[i] = kSame<Operand, Int8> ? recode(stored[i])
+                                            : spread(recode(stored[2 * half + i / 2]), i % 2);
           patch.codes[base][row][member][8 * half + quad] = piece;
         }
         if constexpr (!kScaleLast) {
           float scale = to_float(fetched_scales[base][row]);
           // An old scale belongs to another feature, and could overflow at this one's magnitude.
-          if constexpr (kNormalize) scale = next_k - kSlabK < kIn ? scale * (1.f / magnitudes[row]) : 0.f;
+          if constexpr (kNormalize)
+            scale = next_k - kSlabK < kIn ? scale * (1.f / magnitudes[row]) : 0.f;
           pairs[row] = round_pair<Value>(scale, scale);
         }
       }
@@ -142,7 +148,8 @@ struct WeightFeed {
 #pragma unroll
     for (int base = 0; base < kBases; base++) {
 #pragma unroll
-      for (int row = 0; row < kLaneFeatures; row++) words[base][row] = patch.codes[base][row][loader][8 * half + quad];
+      for (int row = 0; row < kLaneFeatures; row++)
+        words[base][row] = patch.codes[base][row][loader][8 * half + quad];
       if (!kScaleLast && half == 0) scales[base] = patch.scales[base][4 * quad + loader];
     }
   }
@@ -156,7 +163,8 @@ struct WeightFeed {
         for (int i = 0; i < 4; i++) {
           u32& operand = fragments[i / 2][row / 2][i % 2 * 2 + row % 2];
           const u32 word = words[base][row][i];
-          const u32 trits = kSame<Operand, Int8> ? pick_bytes(word, member) : pick_pair(word, member);
+          const u32 trits =
+              kSame<Operand, Int8> ? pick_bytes(word, member) : pick_pair(word, member);
           if constexpr (kScaleLast) operand = trits;
           else operand = fma_pair<Value>(trits, scales[base][row], base ? operand : 0);
         }

@@ -11,20 +11,24 @@ constexpr int kThreads = 32 * (kWarps + 4);
 constexpr bool kPersistent = kRanks == 1 && kLayers == 1;
 
 // Registers a thread: all start equal, then the feeding warpgroup gives its own to the others.
-constexpr int kLaunchRegisters = 65536 / (kThreads * kResidentBlocks) / 8 * 8, kFeederRegisters = 24;
+constexpr int kLaunchRegisters = 65536 / (kThreads * kResidentBlocks) / 8 * 8,
+              kFeederRegisters = 24;
 constexpr int kWorkerRegisters =
     lesser((kLaunchRegisters * (kWarps + 4) - kFeederRegisters * 4) / kWarps / 8 * 8, 240);
 constexpr bool kMoveRegisters = kWorkerRegisters > kLaunchRegisters;
 
 struct Engine {
-  struct Barriers { u64 filled[kStages], drained[kStages]; };
+  struct Barriers {
+    u64 filled[kStages], drained[kStages];
+  };
 
   u8* ring;
   Barriers& barriers;
   const TensorMap& map;
   int slot = 0, parity = 0, previous_slot = -1;
 
-  DEVICE Engine(u8* ring, Barriers& barriers, const TensorMap& map) : ring(ring), barriers(barriers), map(map) {
+  DEVICE Engine(u8* ring, Barriers& barriers, const TensorMap& map)
+      : ring(ring), barriers(barriers), map(map) {
     if (threadIdx.x == 0) {
       prefetch_tensor_map(map);
       for (int i = 0; i < kStages; i++) {
@@ -51,8 +55,9 @@ struct Engine {
         arrive_expecting(&barriers.filled[slot], kStageBytes);
 #pragma unroll
         for (int i = 0; i < kStageSteps; i++)
-          copy_box(ring + slot * kStageBytes + i * kTileBytes, map, tile.k_begin * sizeof(Operand) + (step + i) * kStepBytes,
-                   tile.first_token, &barriers.filled[slot]);
+          copy_box(ring + slot * kStageBytes + i * kTileBytes, map,
+                   tile.k_begin * sizeof(Operand) + (step + i) * kStepBytes, tile.first_token,
+                   &barriers.filled[slot]);
       }
     }
   }
@@ -68,12 +73,14 @@ struct Engine {
 
   // `half_step` counts from the start of the stage.
   DEVICE void multiply(Sums& sums, const Fragments& fragments, int half_step) {
-    const u32 tile = wgmma_address(ring) + slot * (kStageBytes / 16) + (half_step / 2 * kTileBytes + half_step % 2 * kStepBytes / 2) / 16;
+    const u32 tile = wgmma_address(ring) + slot * (kStageBytes / 16) +
+                     (half_step / 2 * kTileBytes + half_step % 2 * kStepBytes / 2) / 16;
     wgmma_fence();
 #pragma unroll
     for (int slice = 0; slice < 2; slice++)
 #pragma unroll
-      for (int i = 0; i < kTiles; i++) wgmma<Operand>(sums[i], fragments[slice][i], tile + 2 * slice);
+      for (int i = 0; i < kTiles; i++)
+        wgmma<Operand>(sums[i], fragments[slice][i], tile + 2 * slice);
     wgmma_commit();
   }
 

@@ -10,7 +10,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) bitlinear_quantize(const 
   wait_for_previous_kernel();
   const u64 token = blockIdx.x;
   u8* to = reinterpret_cast<u8*>(operands.out) + token * kPaddedIn * sizeof(Rounded);
-  Quantizer<Rounded, 1, kPaddedIn, kThreads>().run(
-      operands.x + token * kIn * sizeof(Value), 1, to, 0, operands.token_factors + token,
-      reinterpret_cast<float*>(shared_memory()));
+  Quantizer<Rounded, 1, kPaddedIn, kThreads>().run(operands.x + token * kIn * sizeof(Value), 1, to,
+                                                   0, operands.token_factors + token,
+                                                   reinterpret_cast<float*>(shared_memory()));
 }

@@ -14,11 +14,13 @@ struct ValuePiece {
 #pragma unroll
     for (int i = 0; i < kVectors; i++) {
       const int offset = k * int(sizeof(Value)) + 16 * i;
-      vectors[i] = load_piece<kIn * sizeof(Value)>(token + offset, k_end * int(sizeof(Value)) - offset);
+      vectors[i] =
+          load_piece<kIn * sizeof(Value)>(token + offset, k_end * int(sizeof(Value)) - offset);
     }
   }
 
-  template <class T = Value> DEVICE float operator[](int index) const {
+  template <class T = Value>
+  DEVICE float operator[](int index) const {
     if constexpr (kSame<T, float>) return __uint_as_float(vectors[index / 4][index % 4]);
     else return to_float(T{u16(vectors[index / 8][index / 2 % 4] >> index % 2 * 16)});
   }
@@ -32,7 +34,8 @@ struct Rounding {
 
   // The subtraction makes the inverse NaN for an infinite input too, as it is in PyTorch.
   DEVICE explicit Rounding(float largest)
-      : a(__fmul_rn(__frcp_rn(largest), 127.f)), inverse(largest * (1.f / 127) + (largest - largest)) {}
+      : a(__fmul_rn(__frcp_rn(largest), 127.f)),
+        inverse(largest * (1.f / 127) + (largest - largest)) {}
 
   DEVICE float as_float(float x) const { return shifted(x) - kRounder; }
   DEVICE u32 as_bytes(float x0, float x1, float x2, float x3) const {
@@ -47,7 +50,8 @@ struct Rounding {
 };
 
 // Writes a piece as int8 in the order of pick_bytes, or as 16-bit floats in their own order.
-template <class Rounded> DEVICE void store_rounded(u8* to, const ValuePiece& x, const Rounding& rounding) {
+template <class Rounded>
+DEVICE void store_rounded(u8* to, const ValuePiece& x, const Rounding& rounding) {
   if constexpr (kSame<Rounded, Int8>) {
     Words words;
 #pragma unroll
@@ -68,7 +72,7 @@ template <class Rounded, int kTokens, int kLength, int kThreads, int kGap = 0>
 struct Quantizer {
   static constexpr int kTeam = kThreads / kTokens;
   static constexpr int kTeamWarps = ceil_div(kTeam, 32);
-  static constexpr int kTurns = ceil_div(kLength, kTeam * kPieceValues);
+  static constexpr int kTurns = ceil_div(kLength, kTeam* kPieceValues);
   // A second read costs a round trip, so values wait in registers if they fit.
   static constexpr bool kKeep = kTurns * sizeof(ValuePiece) <= 256;
 
@@ -100,8 +104,9 @@ struct Quantizer {
       ValuePiece& piece = kept[kKeep ? turn : 0];
       if (!kKeep) piece.load(from, offset_of(turn), k_end);
       if (offset_of(turn) < kLength)
-        store_rounded<Rounded>(to + token * pitch + offset_of(turn) * sizeof(Rounded) + offset_of(turn) / 64 * kGap,
-                               piece, rounding);
+        store_rounded<Rounded>(
+            to + token * pitch + offset_of(turn) * sizeof(Rounded) + offset_of(turn) / 64 * kGap,
+            piece, rounding);
     }
   }
 

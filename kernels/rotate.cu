@@ -2,7 +2,8 @@
 // to the cache. Each sequence has `length` tokens, from position 0.
 #include "heads.cuh"
 
-extern "C" __global__ void __launch_bounds__(kThreads) bitlinear_rotate(const AttentionOperands operands) {
+extern "C" __global__ void __launch_bounds__(kThreads)
+    bitlinear_rotate(const AttentionOperands operands) {
   wait_for_previous_kernel();
   const Lane lane;
   const u64 token = blockIdx.x;
@@ -13,11 +14,15 @@ extern "C" __global__ void __launch_bounds__(kThreads) bitlinear_rotate(const At
     const int index = lesser(first + lane.slot, kAll - 1), key_head = index % kKeyHeads;
     const bool is_query = index < kHeads, is_value = index >= kHeads + kKeyHeads;
     Value* query = operands.queries + (token * kHeads + index) * kHeadSize;
-    const Value* key_or_value = (is_value ? operands.new_values : operands.new_keys) + (token * kKeyHeads + key_head) * kHeadSize;
-    const Eight head = rotation.apply(is_query ? query : key_or_value, is_query ? operands.query_norm : operands.key_norm,
-                                      operands.eps, is_value);
-    Value* cached = (is_value ? operands.values : operands.keys) + operands.cache_row(sequence, key_head, position);
+    const Value* key_or_value = (is_value ? operands.new_values : operands.new_keys) +
+                                (token * kKeyHeads + key_head) * kHeadSize;
+    const Eight head =
+        rotation.apply(is_query ? query : key_or_value,
+                       is_query ? operands.query_norm : operands.key_norm, operands.eps, is_value);
+    Value* cached = (is_value ? operands.values : operands.keys) +
+                    operands.cache_row(sequence, key_head, position);
     __syncwarp();  // each lane has read its partner's values
-    if (lane.used && first + lane.slot < kAll) store_floats((is_query ? query : cached) + lane.first, head);
+    if (lane.used && first + lane.slot < kAll)
+      store_floats((is_query ? query : cached) + lane.first, head);
   }
 }

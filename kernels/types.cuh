@@ -8,9 +8,15 @@ using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
 
-struct Half { u16 bits; };
-struct BFloat16 { u16 bits; };
-struct Int8 { u8 bits; };
+struct Half {
+  u16 bits;
+};
+struct BFloat16 {
+  u16 bits;
+};
+struct Int8 {
+  u8 bits;
+};
 
 // Registers that move as one vector. Indices must be compile-time constants.
 template <class T, int kCount>
@@ -23,13 +29,23 @@ using Words = Vector<u32, 4>;
 using Floats = Vector<float, 4>;
 
 // The driver's description of a tensor for Hopper's copy engine (TMA).
-struct alignas(64) TensorMap { u64 opaque[16]; };
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
 
-template <class A, class B> constexpr bool kSame = false;
-template <class A> constexpr bool kSame<A, A> = true;
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
 
-template <bool kCondition, class Then, class Else> struct Choose { using Type = Then; };
-template <class Then, class Else> struct Choose<false, Then, Else> { using Type = Else; };
+template <bool kCondition, class Then, class Else>
+struct Choose {
+  using Type = Then;
+};
+template <class Then, class Else>
+struct Choose<false, Then, Else> {
+  using Type = Else;
+};
 
 DEVICE constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 DEVICE constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }
@@ -44,5 +60,11 @@ DEVICE constexpr int gcd(int a, int b) {
   return a;
 }
 
-template <class T> DEVICE T& at(void* address) { return *static_cast<T*>(address); }
-template <class T> DEVICE const T& at(const void* address) { return *static_cast<const T*>(address); }
+template <class T>
+DEVICE T& at(void* address) {
+  return *static_cast<T*>(address);
+}
+template <class T>
+DEVICE const T& at(const void* address) {
+  return *static_cast<const T*>(address);
+}

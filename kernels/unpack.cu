@@ -7,7 +7,8 @@ constexpr int kOctets = kIn / 8;  // a thread turns two bytes of codes into one 
 static_assert(kIn % 8 == 0 && sizeof(Value) == 2);
 
 // Left to itself, ptxas aims at 32 registers and gets there by waiting for each load in turn.
-extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads) bitlinear_unpack(const Operands operands) {
+extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
+    bitlinear_unpack(const Operands operands) {
   const Weight& weight = operands.weight;
   const u32 index = blockIdx.x * kThreads + threadIdx.x, k = index % kOctets * 8;
   const int first = index / kOctets * kFeaturesEach, rows = operands.tokens - first;
@@ -36,10 +37,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads) bitlinea
       const u32 trits = spread(recode(codes[base][row]), 0);
       const float scale = to_float(scales[base][row]);
 #pragma unroll
-      for (int i = 0; i < 4; i++) pairs[i] = fma_pair<Value>(pick_pair(trits, i), round_pair<Value>(scale, scale), pairs[i]);
+      for (int i = 0; i < 4; i++)
+        pairs[i] = fma_pair<Value>(pick_pair(trits, i), round_pair<Value>(scale, scale), pairs[i]);
     }
 #pragma unroll
-    for (int i = 0; i < 4; i++) pairs[i] = fma_pair<Value>(pairs[i], round_pair<Value>(kCodeUnit<Value>, kCodeUnit<Value>), 0);
+    for (int i = 0; i < 4; i++)
+      pairs[i] =
+          fma_pair<Value>(pairs[i], round_pair<Value>(kCodeUnit<Value>, kCodeUnit<Value>), 0);
     if (row < rows) at<Words>(out + row * kIn) = pairs;
   }
 }

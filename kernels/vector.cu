@@ -16,7 +16,7 @@ struct PlainToken {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-bitlinear_vector(const Layers<kLayers> layers) {
+    bitlinear_vector(const Layers<kLayers> layers) {
   const Operands operands = layers.mine();
   PlainToken token{reinterpret_cast<const Value*>(operands.x)};
   const int wanted_feature = (blockIdx.x - operands.first_block) * kFeatures;

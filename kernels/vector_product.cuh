@@ -43,13 +43,19 @@ struct SlabWeights {
     const u32 group = kIn % kSlabK ? lesser(input / kGroup, kGroups - 1) : input / kGroup;
 #pragma unroll
     for (int i = 0; i < kTiles * kBases * 2; i++) {
-      const int tile = i / 2 / kBases, base = i / 2 % kBases, half = i % 2, feature = 16 * tile + 8 * half;
+      const int tile = i / 2 / kBases, base = i / 2 % kBases, half = i % 2,
+                feature = 16 * tile + 8 * half;
       const u64 plane = u64(base) * weight.features;
-      if (feature >= kFeatures || feature + 8 > kFeatures && feature + threadIdx.x % 32 / 4 >= kFeatures) continue;
+      if (feature >= kFeatures ||
+          feature + 8 > kFeatures && feature + threadIdx.x % 32 / 4 >= kFeatures)
+        continue;
       if (kIn % kSlabK == 0 || input < kIn)
-        codes[tile][base][half].load(weight, first_codes + k / 4 + plane * kRowBytes + feature * kRowBytes);
+        codes[tile][base][half].load(weight,
+                                     first_codes + k / 4 + plane * kRowBytes + feature * kRowBytes);
       if constexpr (!kScaleLast)
-        scales[tile][base][half] = kMatrixScale ? first_scales[base] : (first_scales + group + plane * kGroups)[feature * kGroups];
+        scales[tile][base][half] =
+            kMatrixScale ? first_scales[base]
+                         : (first_scales + group + plane * kGroups)[feature * kGroups];
     }
   }
 
@@ -60,15 +66,18 @@ struct SlabWeights {
 #pragma unroll
       for (int base = 0; base < kBases; base++) {
         const Words upper = traded(codes[tile][base][0].words());
-        const Words lower = 16 * tile + 8 < kFeatures ? traded(codes[tile][base][1].words()) : Words{};
+        const Words lower =
+            16 * tile + 8 < kFeatures ? traded(codes[tile][base][1].words()) : Words{};
         int sums[kParts][4] = {};
 #pragma unroll
         for (int word = 0; word < 4; word++) {
           const u32 a = recode(upper[word]), b = recode(lower[word]);
 #pragma unroll
           for (int j = 0; j < 4; j += 2)
-            mma<Int8>(sums[word / kPartWords], {pick_bytes(a, j), pick_bytes(b, j), pick_bytes(a, j + 1), pick_bytes(b, j + 1)},
-                      token[word][j], token[word][j + 1]);
+            mma<Int8>(
+                sums[word / kPartWords],
+                {pick_bytes(a, j), pick_bytes(b, j), pick_bytes(a, j + 1), pick_bytes(b, j + 1)},
+                token[word][j], token[word][j + 1]);
         }
 #pragma unroll
         for (int i = 0; i < 2 * kParts; i++) {
@@ -76,12 +85,14 @@ struct SlabWeights {
           const int* digits = &sums[part][2 * half];
           const float sum = float(kInt8 ? digits[0] : digits[0] + 256 * digits[1]);
           float scale = kScaleLast ? 1.f : to_float(scales[tile][base][half]);
-          if constexpr (kParts == 2) scale = __shfl_sync(~0u, scale, threadIdx.x % 32 / 2 * 2 + part);
+          if constexpr (kParts == 2)
+            scale = __shfl_sync(~0u, scale, threadIdx.x % 32 / 2 * 2 + part);
           scaled[half] = kScaleLast ? sum : fmaf(sum, scale, scaled[half]);
         }
       }
 #pragma unroll
-      for (int half = 0; half < 2; half++) totals[tile][half] = fmaf(scaled[half], unit, totals[tile][half]);
+      for (int half = 0; half < 2; half++)
+        totals[tile][half] = fmaf(scaled[half], unit, totals[tile][half]);
     }
   }
 
@@ -90,14 +101,17 @@ struct SlabWeights {
   DEVICE static Words traded(const Words& own) {
     if constexpr (kParts == 1) return own;
     const bool odd = threadIdx.x % 2;
-    const u32 first = __shfl_xor_sync(~0u, odd ? own[0] : own[2], 1), second = __shfl_xor_sync(~0u, odd ? own[1] : own[3], 1);
-    return {odd ? first : own[0], odd ? second : own[1], odd ? own[2] : first, odd ? own[3] : second};
+    const u32 first = __shfl_xor_sync(~0u, odd ? own[0] : own[2], 1),
+              second = __shfl_xor_sync(~0u, odd ? own[1] : own[3], 1);
+    return {odd ? first : own[0], odd ? second : own[1], odd ? own[2] : first,
+            odd ? own[3] : second};
   }
 };
 
 // A Token has a type Stored with `values()`, and `load(k)` to get one. `observe(stored)` sees each
 // slab once; then come `share()`, a block barrier, and `gain()`, a factor on all the values.
-template <class Token> struct VectorProduct {
+template <class Token>
+struct VectorProduct {
   Shared& shared;
   const Weight& weight;
   Token& token;
@@ -107,13 +121,19 @@ template <class Token> struct VectorProduct {
   SlabWeights weights;
 
   DEVICE VectorProduct(Shared& shared, const Weight& weight, Token& token, int wanted_feature)
-      : shared(shared), weight(weight), token(token), wanted_feature(wanted_feature),
-        first_feature(lesser(wanted_feature, weight.features - kFeatures)), weights(weight, first_feature) {}
+      : shared(shared),
+        weight(weight),
+        token(token),
+        wanted_feature(wanted_feature),
+        first_feature(lesser(wanted_feature, weight.features - kFeatures)),
+        weights(weight, first_feature) {}
 
   DEVICE int feature() const { return first_feature + threadIdx.x; }
   DEVICE bool owns_output() const { return threadIdx.x < kFeatures && feature() >= wanted_feature; }
 
-  DEVICE bool has_slab(int round) const { return (round + 1) * kWarps <= kSlabs || round * kWarps + warp < kSlabs; }
+  DEVICE bool has_slab(int round) const {
+    return (round + 1) * kWarps <= kSlabs || round * kWarps + warp < kSlabs;
+  }
   DEVICE int slab_k(int round) const { return (round * kWarps + warp) * kSlabK; }
 
   // Before the wait for the previous kernel. kEarly is for weights that no kernel is writing.
@@ -184,8 +204,10 @@ template <class Token> struct VectorProduct {
     const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4, half = member % 2;
 #pragma unroll
     for (int tile = 0; tile < kTiles; tile++) {
-      const float kept = half ? totals[tile][1] : totals[tile][0], sent = half ? totals[tile][0] : totals[tile][1];
-      shared.sums[warp][16 * tile + 8 * half + quad][member / 2] = kept + __shfl_xor_sync(~0u, sent, 1);
+      const float kept = half ? totals[tile][1] : totals[tile][0],
+                  sent = half ? totals[tile][0] : totals[tile][1];
+      shared.sums[warp][16 * tile + 8 * half + quad][member / 2] =
+          kept + __shfl_xor_sync(~0u, sent, 1);
     }
     __syncthreads();
     float sums[2] = {};

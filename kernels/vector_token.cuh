@@ -37,7 +37,8 @@ struct LaneValues {
 };
 
 // Those inputs as they are stored, so that nothing waits for the load before it must.
-template <class T> struct StoredValues {
+template <class T>
+struct StoredValues {
   Vector<T, 2> pairs[4];
 
   // `k` is the first input of the slab.
@@ -64,7 +65,7 @@ struct Slab {
   Words words[kDigits][4 * 4 + 4];  // by a lane's word of codes, then by member; 4 spread the banks
 
   DEVICE void write_rounded(const LaneValues& lane, const Rounding& rounding) {
-    auto bytes = [&](const float(&x)[4]) { return rounding.as_bytes(x[0], x[1], x[2], x[3]); };
+    auto bytes = [&](const float (&x)[4]) { return rounding.as_bytes(x[0], x[1], x[2], x[3]); };
     place(0) = {bytes(lane.values[0]), bytes(lane.values[1])};
   }
 
@@ -78,12 +79,15 @@ struct Slab {
       // Adding 128 to the lower bytes here and taking it off each below leaves signed digits.
       u32 fixed[4];
 #pragma unroll
-      for (int i = 0; i < 4; i++) fixed[i] = __float2int_rn(fmaf(lane.values[j][i], to_fixed, 0x808080));
+      for (int i = 0; i < 4; i++)
+        fixed[i] = __float2int_rn(fmaf(lane.values[j][i], to_fixed, 0x808080));
 #pragma unroll
       for (int digit = 0; digit < 4; digit++) {
         const u32 half = digit / 2 ? 0x7362 : 0x5140;
-        digits[digit][j] = __byte_perm(__byte_perm(fixed[0], fixed[1], half), __byte_perm(fixed[2], fixed[3], half),
-                                       digit % 2 ? 0x7632 : 0x5410) ^ (digit < 3 ? 0x80808080 : 0);
+        digits[digit][j] =
+            __byte_perm(__byte_perm(fixed[0], fixed[1], half),
+                        __byte_perm(fixed[2], fixed[3], half), digit % 2 ? 0x7632 : 0x5410) ^
+            (digit < 3 ? 0x80808080 : 0);
       }
     }
 #pragma unroll
@@ -98,7 +102,8 @@ struct Slab {
 #pragma unroll
     for (int word = 0; word < 4; word++) {
       operands[word] = {};
-      if (kGroups == 1 || quad / 4 == member / 2) operands[word] = words[quad % kDigits][4 * word + member];
+      if (kGroups == 1 || quad / 4 == member / 2)
+        operands[word] = words[quad % kDigits][4 * word + member];
     }
   }
 

@@ -117,7 +117,7 @@ def _transformers_layer(out_features: int, in_features: int) -> nn.Module:
 
     layer = bitnet.BitLinear(in_features, out_features, bias=False, dtype=_DTYPE)
     trits = torch.randint(-1, 2, (out_features, in_features), dtype=torch.int8)
-    layer.weight = bitnet.pack_weights(trits)
+    layer.weight.copy_(bitnet.pack_weights(trits))
     layer.weight_scale.fill_(in_features**0.5)
     return layer
 

@@ -118,7 +118,7 @@ def _check_module(name: str, module: nn.Module, family: str) -> None:
         raise Unsupported(f"{name} is a {kind.__module__}.{kind.__name__}")
     if isinstance(module, BitLinear) and module.backend == "fallback":
         raise Unsupported(f'{name} has backend="fallback"')
-    if module.training and getattr(module, "attention_dropout", 0):
+    if module.training and getattr(module, "attention_dropout", None):
         raise Unsupported("the model is in training mode, with dropout")
 
 

@@ -1,5 +1,6 @@
 """Choosing the next tokens on the device, in operations that a CUDA graph can replay."""
 
+import math
 from typing import Literal
 
 import torch
@@ -28,7 +29,7 @@ class Sampler:
 
     def __call__(self, logits: torch.Tensor) -> torch.Tensor:
         """A token for each row, or -1 for a row whose logits are not finite."""
-        best, tokens = logits.max(dim=1)
+        best, tokens = _row_maxima(logits)
         if self.mode != "greedy":
             tokens = self._draw(logits, best)
         return tokens.where(best.isfinite(), -1)
@@ -44,5 +45,13 @@ class Sampler:
             weights *= through - weights < top_p * through[:, -1:]
         # The largest weight over exponential noise is a draw in proportion to the weights.
         noise = torch.empty_like(weights).exponential_(generator=self.generator)
-        drawn = (weights / noise.clamp_(min=1e-30)).argmax(dim=1)
+        _, drawn = _row_maxima(weights / noise.clamp_(min=1e-30))
         return order.gather(1, drawn[:, None])[:, 0] if self.mode == "filtered" else drawn
+
+
+def _row_maxima(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """`values.max(dim=1)` in two stages, since torch gives one long row to a single block."""
+    width = math.gcd(values.shape[1], 256)
+    maxima, offsets = values.view(len(values), -1, width).max(dim=2)
+    best, chunks = maxima.max(dim=1)
+    return best, offsets.gather(1, chunks[:, None])[:, 0].add_(chunks, alpha=width)

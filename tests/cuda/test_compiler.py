@@ -4,9 +4,13 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
-from forced import FLOAT, HALF, problem, vector
+import torch
+from forced import BFLOAT, FLOAT, HALF, problem, vector
+from tiny_decoders import engine_logits, tiny_model
 
 from bitlinear.backends.base import BackendUnavailable
 from bitlinear.backends.cuda import compiler, products
@@ -42,6 +46,20 @@ def test_every_family_compiles_into_good_code(hardware):
                 launched = 65536 // (kernel.threads * variant.resident_blocks) // 8 * 8
                 assert f"Used {launched} registers" in log
     assert families == {"vector", "decode", "prefill", "quantize", "unpack"}
+
+
+@pytest.mark.parametrize("hardware", KNOWN_HARDWARE.values(), ids=KNOWN_HARDWARE)
+@pytest.mark.filterwarnings("ignore:.*ruin")
+def test_the_kernels_of_generation_compile(hardware):
+    kernels = set()
+    gpu = SimpleNamespace(hardware=hardware, load=lambda kernel: kernels.add(kernel) or Mock())
+    model = tiny_model("bitnet", dtype=BFLOAT)
+    engine_logits(model, gpu, torch.zeros(1, 2, dtype=torch.int64), [1], steps=1)
+    for kernel in kernels:
+        log = compiler.compile_source(kernel.source, compiler.architecture(hardware.capability)).log
+        assert "warning" not in log and " 0 bytes spill stores" in log, log
+    families = {kernel.name.removeprefix("bitlinear_") for kernel in kernels}
+    assert families == {"fused_vector", "normalize", "rotate", "attend", "merge_heads"}
 
 
 def test_kernels_include_only_their_own_files():

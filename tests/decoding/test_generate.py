@@ -198,6 +198,11 @@ def test_state_is_reused_follows_the_weights_and_dies_with_the_model():
 
     model.model.layers[1] = tiny_model("llama", "cuda").model.layers[1]
     assert bitlinear.generate(model, prompt, 8)[0, 2:].tolist() == greedy(model, [5, 17], 8)
+    for length in (64, 65, 3, 300, 256):  # around the lengths that have a graph
+        ids = torch.randint(200, (1, length))
+        assert bitlinear.generate(model, ids, 3)[0, -3:].tolist() == greedy(
+            model, ids[0].tolist(), 3
+        )
     assert bitlinear.generate(model, prompt, 1022).shape == (1, 1024)
     loop = weakref.ref(generation._states[model].loop)
     del model

@@ -110,8 +110,8 @@ def input_stager(
     def stage(x: torch.Tensor, rows: int) -> StagedInput:
         factors_at = 0
         if rounded is not None:
-            # The rounded rows, then a float for each.
-            scratch = x.new_empty(rows * (row_bytes + 4), dtype=torch.uint8)
+            # The rounded rows, then a float for each, which the product reads four at a time.
+            scratch = x.new_empty(rows * (row_bytes + 4) + 12, dtype=torch.uint8)
             factors_at = scratch.data_ptr() + rows * row_bytes
             quantize(rows, x.data_ptr(), scratch.data_ptr(), factors_at, rows, 0, 0, 0, 0, 0)
             x = scratch

@@ -23,7 +23,7 @@ class Gpu:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        properties = torch.cuda.get_device_properties(index)
+        properties: Any = torch.cuda.get_device_properties(index)
         self.hardware = Hardware(
             (properties.major, properties.minor),
             properties.multi_processor_count,

@@ -114,7 +114,9 @@ class Vector(Tiled):
 
     warps: int
     fetch_ahead: bool  # whether a warp loads its next slab before it multiplies this one
-    early: bool = False  # whether it loads its first while the previous kernel still runs
+    # Whether it loads its first while the previous kernel still runs. Only for a caller who knows
+    # that no queued kernel writes the weights.
+    early: bool = False
 
     def block_threads(self) -> int:
         return 32 * self.warps

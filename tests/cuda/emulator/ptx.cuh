@@ -5,26 +5,33 @@
 #include "types.cuh"
 
 inline u8* shared_memory() { return self->block->shared; }
-template <class T> void pin(T&) {}
+template <class T>
+void pin(T&) {}
 
 inline float to_float(float value) { return value; }
 inline float to_float(BFloat16 value) { return __uint_as_float(u32(value.bits) << 16); }
 inline float to_float(Half value) { return bit_cast<_Float16>(value.bits); }
 inline float to_float(Int8 value) { return static_cast<signed char>(value.bits); }
 
-template <class T> u16 round_one(float value) {
+template <class T>
+u16 round_one(float value) {
   if constexpr (kSame<T, Half>) return bit_cast<u16>(_Float16(value));
   const u32 bits = __float_as_uint(value);
   return value != value ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
-template <class T> u32 round_pair(float low, float high) { return round_one<T>(low) | u32(round_one<T>(high)) << 16; }
+template <class T>
+u32 round_pair(float low, float high) {
+  return round_one<T>(low) | u32(round_one<T>(high)) << 16;
+}
 
-template <class T> float element(u32 word, int index) {
+template <class T>
+float element(u32 word, int index) {
   return to_float(T{decltype(T::bits)(word >> 8 * sizeof(T) * index)});
 }
 
-template <class T> u32 fma_pair(u32 a, u32 b, u32 c) {
+template <class T>
+u32 fma_pair(u32 a, u32 b, u32 c) {
   auto one = [&](int i) { return element<T>(a, i) * element<T>(b, i) + element<T>(c, i); };
   return round_pair<T>(one(0), one(1));
 }
@@ -33,14 +40,17 @@ inline float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
 
 inline void let_next_kernel_start() {}
 inline void wait_for_previous_kernel() {}
-inline void prefetch_to_l2(const void* global, int bytes) { require(u64(global) % 16 == 0 && bytes % 16 == 0, "prefetch alignment"); }
+inline void prefetch_to_l2(const void* global, int bytes) {
+  require(u64(global) % 16 == 0 && bytes % 16 == 0, "prefetch alignment");
+}
 
 inline Words load_streaming(const void* global) {
   require(u64(global) % 16 == 0, "load alignment");
   return at<Words>(global);
 }
 
-template <int kBytes> void copy_async(void* shared, const void* global, int valid) {
+template <int kBytes>
+void copy_async(void* shared, const void* global, int valid) {
   require(u64(shared) % kBytes == 0 && (!valid || u64(global) % kBytes == 0), "cp.async alignment");
   require(self->block->holds(shared, kBytes), "cp.async outside shared memory");
   self->copies.add([=] {
@@ -50,7 +60,10 @@ template <int kBytes> void copy_async(void* shared, const void* global, int vali
 }
 
 inline void commit_copies() { self->copies.commit(); }
-template <int kPending> void wait_for_copies() { self->copies.wait(kPending); }
+template <int kPending>
+void wait_for_copies() {
+  self->copies.wait(kPending);
+}
 
 inline Words load_four_matrices(const void* row) {
   require(u64(row) % 16 == 0 && self->block->holds(row, 16), "ldmatrix address");
@@ -71,15 +84,18 @@ struct OperandRows {
       for (int i = 0; i < 8; i++) words[row][i] = all[lane() / 4 * 4 + i % 4][row + i / 4 * 2];
   }
 
-  template <class T, class Sum> void add_product(Sum& sum, int row, const u32 (&column)[8]) const {
+  template <class T, class Sum>
+  void add_product(Sum& sum, int row, const u32 (&column)[8]) const {
     double total = 0;
     for (int i = 0; i < 8; i++)
-      for (int j = 0; j < int(4 / sizeof(T)); j++) total += double(element<T>(words[row][i], j)) * element<T>(column[i], j);
+      for (int j = 0; j < int(4 / sizeof(T)); j++)
+        total += double(element<T>(words[row][i], j)) * element<T>(column[i], j);
     sum = Sum(sum + total);
   }
 };
 
-template <class T, class Sum> void mma(Sum* sums, const Words& a, u32 b0, u32 b1) {
+template <class T, class Sum>
+void mma(Sum* sums, const Words& a, u32 b0, u32 b1) {
   const OperandRows rows(a);
   const auto b = exchange(Vector<u32, 2>{b0, b1});
   for (int i = 0; i < 4; i++) {
@@ -99,8 +115,12 @@ struct Mbarrier {
 };
 inline void init_barrier(u64* barrier, int arrivals) { at<Mbarrier>(barrier) = {u8(arrivals)}; }
 inline void publish_barriers() {}
-inline void count_bytes(u64* barrier, int bytes) { at<Mbarrier>(barrier).bytes -= bytes, at<Mbarrier>(barrier).advance(); }
-inline void arrive_expecting(u64* barrier, int bytes) { at<Mbarrier>(barrier).arrived++, count_bytes(barrier, -bytes); }
+inline void count_bytes(u64* barrier, int bytes) {
+  at<Mbarrier>(barrier).bytes -= bytes, at<Mbarrier>(barrier).advance();
+}
+inline void arrive_expecting(u64* barrier, int bytes) {
+  at<Mbarrier>(barrier).arrived++, count_bytes(barrier, -bytes);
+}
 inline void arrive(u64* barrier) { arrive_expecting(barrier, 0); }
 inline void wait_for_phase(u64* barrier, int parity) {
   while (at<Mbarrier>(barrier).phase == parity) yield();
@@ -114,37 +134,48 @@ inline void send_to_rank(int rank, Floats* shared, const Floats& values, u64* ba
   count_bytes(barrier + distance / 8, sizeof values);
 }
 
-template <int kCount> void give_up_registers() {}
-template <int kCount> void claim_registers() {}
+template <int kCount>
+void give_up_registers() {}
+template <int kCount>
+void claim_registers() {}
 
-inline u8* swizzled(const u8* address) { return reinterpret_cast<u8*>(u64(address) ^ (u64(address) >> 3 & 0x70)); }
+inline u8* swizzled(const u8* address) {
+  return reinterpret_cast<u8*>(u64(address) ^ (u64(address) >> 3 & 0x70));
+}
 
 inline void prefetch_tensor_map(const TensorMap&) {}
 inline void copy_box(void* shared, const TensorMap& map, int column, int row, u64* barrier) {
-  const u64 address = map.opaque[0], rows = map.opaque[1], row_bytes = map.opaque[2], bytes = map.opaque[3] * 128;
+  const u64 address = map.opaque[0], rows = map.opaque[1], row_bytes = map.opaque[2],
+            bytes = map.opaque[3] * 128;
   require(u64(shared) % 1024 == 0 && self->block->holds(shared, bytes), "TMA box");
   require(address % 16 == 0 && row_bytes % 16 == 0, "TMA alignment");
   for (u64 i = 0; i < bytes; i++) {
     const u64 y = row + i / 128, x = column + i % 128;
-    *swizzled(static_cast<u8*>(shared) + i) = y < rows && x < row_bytes ? reinterpret_cast<u8*>(address)[y * row_bytes + x] : 0;
+    *swizzled(static_cast<u8*>(shared) + i) =
+        y < rows && x < row_bytes ? reinterpret_cast<u8*>(address)[y * row_bytes + x] : 0;
   }
   count_bytes(barrier, bytes);
 }
 
 inline void wgmma_fence() {}
 inline void wgmma_commit() { self->wgmmas.commit(); }
-template <int kPending> void wgmma_wait() {
+template <int kPending>
+void wgmma_wait() {
   self->wgmmas.wait(kPending);
   __syncwarp();
 }
 
-inline u32 wgmma_address(const void* shared) { return (static_cast<const u8*>(shared) - shared_memory()) / 16; }
+inline u32 wgmma_address(const void* shared) {
+  return (static_cast<const u8*>(shared) - shared_memory()) / 16;
+}
 
-template <class T, class Sum, int kCount> void wgmma(Sum (&sums)[kCount], const Words& a, u32 address) {
+template <class T, class Sum, int kCount>
+void wgmma(Sum (&sums)[kCount], const Words& a, u32 address) {
   self->wgmmas.add([&sums, b = shared_memory() + 16 * address, rows = OperandRows(a)] {
     for (int i = 0; i < kCount; i++) {
       u32 column[8];
-      for (int j = 0; j < 8; j++) column[j] = at<u32>(swizzled(b + (i / 4 * 8 + lane() % 4 * 2 + i % 2) * 128 + 4 * j));
+      for (int j = 0; j < 8; j++)
+        column[j] = at<u32>(swizzled(b + (i / 4 * 8 + lane() % 4 * 2 + i % 2) * 128 + 4 * j));
       rows.add_product<T>(sums[i], i / 2 % 2, column);
     }
   });

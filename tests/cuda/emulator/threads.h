@@ -13,7 +13,10 @@
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
 
-template <class To, class From> To bit_cast(const From& from) { return __builtin_bit_cast(To, from); }
+template <class To, class From>
+To bit_cast(const From& from) {
+  return __builtin_bit_cast(To, from);
+}
 
 inline void yield();
 static bool stalled;  // cleared whenever a thread gets on
@@ -42,7 +45,8 @@ class Deferred {
     virtual void run() = 0;
     virtual ~Task() {}
   };
-  template <class Work> struct TaskOf : Task {
+  template <class Work>
+  struct TaskOf : Task {
     Work work;
     TaskOf(Work work) : work(work) {}
     void run() override { work(); }
@@ -51,7 +55,8 @@ class Deferred {
   int committed;
 
  public:
-  template <class Work> void add(Work work) {
+  template <class Work>
+  void add(Work work) {
     Task* task = new TaskOf<Work>(work);
     task->group = committed;
     (first ? last->next : first) = task;
@@ -68,7 +73,9 @@ class Deferred {
   }
 };
 
-struct Index { unsigned x, y; };
+struct Index {
+  unsigned x, y;
+};
 
 struct Warp {
   Barrier barrier;
@@ -82,7 +89,8 @@ struct Block {
   Barrier barrier;
   Warp warps[32];
   bool holds(const void* address, int bytes) const {
-    return address >= shared && static_cast<const unsigned char*>(address) + bytes <= shared + shared_bytes;
+    return address >= shared &&
+           static_cast<const unsigned char*>(address) + bytes <= shared + shared_bytes;
   }
 };
 
@@ -115,15 +123,23 @@ inline void __syncthreads() { self->block->barrier.pass(); }
 inline void __syncwarp() { self->block->warps[threadIdx.x / 32].barrier.pass(); }
 
 // Every lane's value. It stays valid until the exchange after the next.
-template <class T> const T* exchange(const T& value) {
-  T* slots = reinterpret_cast<T*>(self->block->warps[threadIdx.x / 32].slots[self->exchanges++ % 2]);
+template <class T>
+const T* exchange(const T& value) {
+  T* slots =
+      reinterpret_cast<T*>(self->block->warps[threadIdx.x / 32].slots[self->exchanges++ % 2]);
   slots[lane()] = value;
   __syncwarp();
   return slots;
 }
 
-template <class T> T __shfl_xor_sync(unsigned, T value, int mask) { return exchange(value)[lane() ^ mask]; }
-template <class T> T __shfl_sync(unsigned, T value, int source) { return exchange(value)[source]; }
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int mask) {
+  return exchange(value)[lane() ^ mask];
+}
+template <class T>
+T __shfl_sync(unsigned, T value, int source) {
+  return exchange(value)[source];
+}
 inline unsigned __reduce_max_sync(unsigned, unsigned value) {
   const unsigned* all = exchange(value);
   for (int i = 0; i < 32; i++) value = all[i] > value ? all[i] : value;
@@ -138,17 +154,22 @@ inline float __frcp_rn(float value) { return 1 / value; }
 inline float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
-inline unsigned __funnelshift_r(unsigned low, unsigned high, int shift) { return (1ull * high << 32 | low) >> shift; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, int shift) {
+  return (1ull * high << 32 | low) >> shift;
+}
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   unsigned result = 0;
-  for (int i = 0; i < 4; i++) result |= (__funnelshift_r(low, high, 8 * (selector >> 4 * i & 7)) & 255) << 8 * i;
+  for (int i = 0; i < 4; i++)
+    result |= (__funnelshift_r(low, high, 8 * (selector >> 4 * i & 7)) & 255) << 8 * i;
   return result;
 }
 
 // Runs the grid one cluster at a time. Returns what went wrong, or null.
-inline const char* run_grid(void (*entry)(), int grid, int ranks, int block_threads, int shared_bytes) {
+inline const char* run_grid(void (*entry)(), int grid, int ranks, int block_threads,
+                            int shared_bytes) {
   constexpr int kStackBytes = 1 << 16, kGuardBytes = 1024;
-  const int count = ranks * block_threads, stride = (shared_bytes + kGuardBytes + 1023) / 1024 * 1024;
+  const int count = ranks * block_threads,
+            stride = (shared_bytes + kGuardBytes + 1023) / 1024 * 1024;
   auto* threads = static_cast<Thread*>(malloc(count * sizeof(Thread)));
   auto* stacks = static_cast<char*>(malloc(1l * count * kStackBytes));
   auto* shared = static_cast<unsigned char*>(aligned_alloc(1024, ranks * stride));
@@ -158,7 +179,8 @@ inline const char* run_grid(void (*entry)(), int grid, int ranks, int block_thre
     memset(shared, 0xFF, ranks * stride);  // NaN in every float type
     cluster_barrier = {count};
     for (int rank = 0; rank < ranks; rank++) {
-      blocks[rank] = {shared + rank * stride, shared_bytes, {unsigned(first + rank)}, {block_threads}};
+      blocks[rank] = {
+          shared + rank * stride, shared_bytes, {unsigned(first + rank)}, {block_threads}};
       for (Warp& warp : blocks[rank].warps) warp.barrier = {32};
     }
     for (int i = 0; i < count; i++) {
@@ -169,7 +191,8 @@ inline const char* run_grid(void (*entry)(), int grid, int ranks, int block_thre
       makecontext(&thread.context, +[] { kernel(), self->done = true, stalled = false; }, 0);
     }
     // A warp keeps the CPU for as long as it gets on.
-    for (int warp = 0, idle_warps = 0, running = count; running && !failure; warp = (warp + 1) % (count / 32)) {
+    for (int warp = 0, idle_warps = 0, running = count; running && !failure;
+         warp = (warp + 1) % (count / 32)) {
       if (++idle_warps > 2 * count) failure = "deadlock";
       for (bool moving = true; moving && !failure;) {
         stalled = true;
@@ -182,7 +205,8 @@ inline const char* run_grid(void (*entry)(), int grid, int ranks, int block_thre
       }
     }
     for (int i = 0; i < ranks * stride; i++)
-      if (i % stride >= shared_bytes && shared[i] != 0xFF) failure = "write past the end of shared memory";
+      if (i % stride >= shared_bytes && shared[i] != 0xFF)
+        failure = "write past the end of shared memory";
   }
   free(threads), free(stacks), free(shared);
   return failure;

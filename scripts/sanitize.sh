@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Runs the kernels' tests under compute-sanitizer, in the active Python environment. Needs a GPU.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+# Without torch's allocator each tensor is an allocation of its own, so small overruns show.
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1 BITLINEAR_REQUIRE_GPU=1
+
+for tool in ${1:-memcheck racecheck}; do
+  compute-sanitizer --tool "$tool" --kernel-name kns=bitlinear --error-exitcode 1 \
+    python -m pytest -q -m gpu tests/cuda/test_kernel_families.py tests/decoding/test_engine.py
+done
