@@ -13,6 +13,8 @@
 #include "prefetch.cuh"
 
 constexpr int kSlabs = ceil_div(kRankSteps, kSlabSteps);
+// A warp stalls on a burst of loads, so those of several bases are spread over half steps.
+constexpr int kFetchParts = kBases > 1 ? 4 : 0;
 constexpr int kEights = kTokens / 8;
 
 using Partials = PartialSums<kRanks, 1, kWarps * kEights, kTiles>;
@@ -41,8 +43,9 @@ DEVICE void multiply_slab(Sums& sums, Fragments (&fragments)[2], WeightFeed& fee
     // The last words of this slab are in registers now, so the patch is free.
     if (half_step == 2 * kSlabSteps - 2 && slabs_after > 0) {
       feed.share_slab();
-      if (slabs_after > 1) feed.fetch_slab();
+      if (!kFetchParts && slabs_after > 1) feed.fetch_slab();
     }
+    if (half_step < kFetchParts && slabs_after > 0) feed.fetch_slab(half_step, kFetchParts);
     engine.retire(in_stage == 0, in_stage == 2 * kStageSteps - 1 || half_step == 2 * kSteps - 1);
   }
 }
@@ -166,7 +169,7 @@ extern "C" __global__ void CLUSTER __launch_bounds__(kThreads, kResidentBlocks)
       engine.begin(sums, operands, tile);
       feed.measure_scales();
       feed.share_slab();
-      if (kSlabs > 1) feed.fetch_slab();
+      if (!kFetchParts && kSlabs > 1) feed.fetch_slab();
       feed.read(0);
 #pragma unroll 1
       for (int slab = 0; slab < kRankSteps / kSlabSteps; slab++)

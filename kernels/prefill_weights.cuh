@@ -91,7 +91,8 @@ struct WeightFeed {
     }
   }
 
-  DEVICE void fetch_slab() {
+  // Fetches one of `parts` parts of the slab. After the last it moves on to the next slab.
+  DEVICE void fetch_slab(int part = 0, int parts = 1) {
     const int rows = next_k < kIn ? weight.features - first_feature : 0;
 #pragma unroll
     for (int base = 0; base < kBases; base++) {
@@ -102,12 +103,14 @@ struct WeightFeed {
           (kMatrixScale ? base : (plane + first_feature) * kGroups + u32(next_k) / kGroup);
 #pragma unroll
       for (int row = 0; row < kLaneFeatures; row++) {
-        if (row >= rows) continue;
+        const int its_part = (base * kLaneFeatures + row) * parts / (kBases * kLaneFeatures);
+        if (its_part != part || row >= rows) continue;
         fetched_codes[base][row].load(weight, codes + row * kRowBytes);
         if constexpr (!kScaleLast)
           fetched_scales[base][row] = scales[kMatrixScale ? 0 : row * kGroups];
       }
     }
+    if (part < parts - 1) return;
     next_k += kSlabK;
     next_codes += kSlabK / 4;
   }

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from bitlinear.backends.base import Problem
-from bitlinear.backends.cuda import plan, products
+from bitlinear.backends.cuda import plan, products, tiling
 from bitlinear.backends.cuda.interface import Device, Kernel, Launch
 from bitlinear.backends.cuda.variants import Tiled, Vector, kernel_source, round_up
 from bitlinear.decoding.description import NO_GATE, Norm
@@ -20,7 +20,6 @@ from bitlinear.packing import ceil_div
 
 # Past this, a launch for each layer costs little, and its blocks can be persistent.
 _MOST_ROWS_TOGETHER = 128
-_FEWEST_FUSED_FEATURES = 32  # the widest block of the one-token kernel
 
 
 class Feed(NamedTuple):
@@ -111,7 +110,7 @@ class Linears:
             and all(
                 isinstance(layer, BitLinear)
                 and layer.input_transform is None
-                and layer.out_features >= _FEWEST_FUSED_FEATURES
+                and layer.out_features >= tiling.MOST_VECTOR_FEATURES
                 for layer in layers
             )
         )
@@ -167,7 +166,7 @@ class Linears:
         accumulate: bool,
     ) -> tuple[Tiled, Launch]:
         whole = problem._replace(out_features=sum(widths))
-        plain = replace(plan.vector(whole, self.gpu.hardware), layers=len(widths), early=True)
+        plain = replace(tiling.vector(whole, self.gpu.hardware), layers=len(widths), early=True)
         variant = FusedVector(
             **asdict(plain), input=dtype, gate=gate, norm=norm, accumulate=accumulate
         )

@@ -27,7 +27,7 @@ def test_gradients_reach_the_input_and_the_bias(device, activations, batch):
     grad = torch.randn_like(y)
     y.mul_(2).backward(grad)
     torch.testing.assert_close(x.grad, (2 * grad.double() @ case.dense).to(BF16))
-    torch.testing.assert_close(layer.bias.grad, 2 * grad.view(-1, 37).sum(0).float())
+    torch.testing.assert_close(layer.bias.grad, 2 * grad.view(-1, 37).float().sum(0).float())
 
 
 def test_the_bias_alone_can_train(case):
