@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Sets up .venv, packs a small chat model, compares it with the original and asks both a question.
+# Sets up .venv, packs a small chat model, compares it with the original and asks it a question.
 # Uses the GPU if there is one. Usage: scripts/demo.sh [QUESTION]
 set -euo pipefail
 source "$(dirname "$0")/setup.sh" hf,cpu
@@ -11,6 +11,8 @@ question=${1:-"Why is the sky blue?"}
 # The last lines are the summary, after a table of all 210 layers.
 bitlinear pack "$model" "$packed" --force | sed '1,/^$/d'
 echo
-bitlinear compare "$model" "$packed" --prompt "$question" --max-new-tokens 48 --html "$packed.html"
+bitlinear compare "$model" "$packed" --html "$packed.html"
+printf '\n> %s\n' "$question"
+bitlinear generate "$packed" "$question" --max-new-tokens 96
 echo
 echo "The packed model is in $packed, and this comparison, with plots, in $packed.html"

@@ -30,18 +30,20 @@ class InputStatistics:
     def __init__(self, in_features: int, device: torch.device) -> None:
         self.gram = torch.zeros(in_features, in_features, dtype=torch.float32, device=device)
         self.drift: torch.Tensor | None = None
-        self._emphasis = self._squared_emphasis = 0.0
+        self._emphasis = self._rows = self._squared_rows = 0.0
 
     def add(
         self, x: torch.Tensor, x0: torch.Tensor | None = None, emphasis: torch.Tensor | None = None
     ) -> None:
-        """Add `x.T @ x` to `gram` and `(x0 - x).T @ x` to `drift`, weighted by row."""
+        """Add `x.T @ x` to `gram` and `(x0 - x).T @ x` to `drift`, with rows weighted around 1."""
         x = x.to(self.gram)
         emphasis = x.new_ones(len(x)) if emphasis is None else emphasis.to(x)
         weighted = x * emphasis.unsqueeze(1)
         self.gram.addmm_(x.T, weighted)
         self._emphasis += float(emphasis.sum())
-        self._squared_emphasis += float(emphasis.square().sum())
+        shares = emphasis.clamp(max=1)
+        self._rows += float(shares.sum())
+        self._squared_rows += float(shares.square().sum())
         if x0 is not None:
             if self.drift is None:
                 self.drift = torch.zeros_like(self.gram)
@@ -71,8 +73,8 @@ class InputStatistics:
 
     @property
     def _scarcity(self) -> float:
-        """Inputs per row. Rows of uneven emphasis count as fewer."""
-        return len(self.gram) * self._squared_emphasis / self._emphasis**2
+        """Inputs per row. A row that hardly matters, such as padding, hardly counts."""
+        return len(self.gram) * self._squared_rows / self._rows**2
 
     def _damped_factor(self, gram: torch.Tensor, share: float) -> torch.Tensor:
         # Mostly by each input's own strength: a few inputs can be thousands of times the others,

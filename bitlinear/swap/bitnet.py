@@ -7,7 +7,14 @@ from torch import nn
 
 from bitlinear.fitting.measure import check_weight
 from bitlinear.layer import BitLinear
-from bitlinear.packing import PackedTensor, codes_shape, pack_trits, row_slices
+from bitlinear.packing import (
+    PackedTensor,
+    codes_shape,
+    from_offset_codes,
+    pack_trits,
+    row_slices,
+    separate_codes,
+)
 from bitlinear.transforms import InputRMSNorm
 
 _ROWS_PER_BYTE = 4
@@ -50,13 +57,10 @@ def from_packed_rows(stored: torch.Tensor, scale: torch.Tensor, name: str) -> Pa
         )
     quarter, in_features = stored.shape
     shape = (_ROWS_PER_BYTE * quarter, in_features)
-    data = stored.new_empty(codes_shape(1, shape))
-    for index, part in enumerate(data.tensor_split(_ROWS_PER_BYTE, dim=1)):
-        for rows in row_slices(quarter, in_features, _SLICE_ELEMENTS):
-            codes = (stored[rows] >> 2 * index).bitwise_and_(3)
-            if codes.max() == 3:
-                raise ValueError(f"{name}.weight holds the code for +2, which is not ternary")
-            part[:, rows] = pack_trits(codes.view(torch.int8).sub_(1)[None])
+    try:
+        data = separate_codes(from_offset_codes(stored)).reshape(codes_shape(1, shape))
+    except ValueError as error:
+        raise ValueError(f"{name}.weight: {error}") from None
     return _with_scale(data, scale, shape, name)
 
 

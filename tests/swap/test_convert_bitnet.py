@@ -61,7 +61,7 @@ def test_a_requested_format_is_still_exact():
 @pytest.mark.parametrize(
     ("kind", "tensor", "value", "message"),
     [
-        ("bitlinear", "weight", 0b11, r"0\.weight holds the code for \+2"),
+        ("bitlinear", "weight", 0b11, r"0\.weight: it holds the code for \+2"),
         ("offline", "weight", 0.5, "other than -1, 0 and"),
         ("bitlinear", "weight_scale", 0, "weight_scale makes the weights NaN or Inf"),
     ],
