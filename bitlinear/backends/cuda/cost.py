@@ -33,9 +33,13 @@ def prefill(variant: Prefill, problem: Problem, rows: int, hardware: Hardware) -
     return total
 
 
-def unpack(problem: Problem, rows: int) -> float:
+def unpacking_wins(problem: Problem, rows: int, prefill_time: float) -> bool:
     weights = problem.out_features * problem.in_features
-    return 6.05 + weights * (9.03e-7 + 3.57e-8 * problem.bases + 2.52e-9 * rows)
+    unpack_time = 6.05 + weights * (9.03e-7 + 3.57e-8 * problem.bases + 2.52e-9 * rows)
+    # Nothing hides the staging of a tile's first slab, which shows in short rows of several bases.
+    # It costs all prefill variants alike, so their own times leave it out.
+    staging = 0.32 * (problem.bases - 1) * SLAB / problem.in_features
+    return unpack_time < prefill_time * (1 + staging)
 
 
 def _slab(variant: Prefill, problem: Problem, together: int) -> float:

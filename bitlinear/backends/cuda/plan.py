@@ -11,7 +11,7 @@ from bitlinear.backends.cuda.interface import Hardware
 from bitlinear.backends.cuda.variants import Prefill, Unpack, Variant
 
 _LONGEST_INT32_SUM = 1 << 18  # inputs; each adds up to 127 * 64
-_TINY_PRODUCT = 4e7  # multiplications; below this, the launch is most of the time
+_TINY_PRODUCT = 5.5e7  # multiplications; below this, the launch is most of the time
 
 
 def plan(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> Variant:
@@ -29,15 +29,19 @@ def plan(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> V
         for variant in tiling.wgmma_prefills(problem, rows, hardware)
     }
     best = min(times, key=times.__getitem__)
-    return Unpack() if may_unpack and cost.unpack(problem, rows) < times[best] else best
+    return Unpack() if may_unpack and cost.unpacking_wins(problem, rows, times[best]) else best
 
 
 def _suits_decode(problem: Problem, rows: int, hardware: Hardware) -> bool:
     if problem.dtype == torch.float32 or problem.in_features >= _LONGEST_INT32_SUM:
         return True
     one_launch = tiling.quantizes_here(problem, rows)
-    multiplications = rows * problem.out_features * problem.in_features
-    if rows <= 128 and multiplications <= _TINY_PRODUCT * (3 if one_launch else 1):
+    multiplications = (1 << (rows - 1).bit_length()) * problem.out_features * problem.in_features
+    if rows <= 128 and multiplications <= _TINY_PRODUCT * (2.2 if one_launch else 1):
+        return True
+    # The prefill kernel would first need a padded copy of the input.
+    ragged = problem.in_features % 8 and problem.activations == "float"
+    if ragged and rows <= 64 and multiplications <= 20 * _TINY_PRODUCT:
         return True
     if not hardware.is_hopper:
         return rows <= 2 * tiling.DECODE_ROWS
