@@ -56,7 +56,8 @@ class Int4Linear(nn.Module):
         )
         self.nbytes = self.weight.numel() // 2 + 2 * 2 * steps.numel()
         self.codes = codes.flatten(1)[:, : self.in_features].to(original.device, torch.uint8)
-        self.ranges = torch.stack([steps.T, (offsets + _MIDDLE_CODE * steps).T], 2).to(original)
+        middles = offsets + _MIDDLE_CODE * steps
+        self.ranges = torch.stack([steps.T, middles.T], 2).to(original.device, torch.bfloat16)
         self._on_kernel = False
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -66,8 +67,8 @@ class Int4Linear(nn.Module):
         if not self._on_kernel:
             return F.linear(x, self.weight, bias)
         product = torch._weight_int4pack_mm if x.is_cuda else torch._weight_int4pack_mm_for_cpu
-        # The CUDA kernel takes only bfloat16.
-        rows = x.reshape(-1, self.in_features).to(self.ranges.dtype).contiguous()
+        # The CUDA kernel takes only bfloat16, and the CPU one is vectorised only for it.
+        rows = x.reshape(-1, self.in_features).bfloat16().contiguous()
         y = product(rows, self.codes, INT4_GROUP, self.ranges).to(x.dtype)
         y = y.view(*x.shape[:-1], self.out_features)
         return y if bias is None else y + bias
@@ -80,7 +81,6 @@ class Int4Linear(nn.Module):
             inner_tiles = 4 if self.in_features % 128 else 8  # of 16 inputs each
             pairs = self.codes[:, ::2] << 4 | self.codes[:, 1::2]
             self.codes = torch._convert_weight_to_int4pack(pairs, inner_tiles)
-            self.ranges = self.ranges.bfloat16()
         else:
             self.codes = torch._convert_weight_to_int4pack_for_cpu(self.codes.int(), 1)
         self._on_kernel = True
