@@ -13,10 +13,12 @@ import numba
 import numpy as np
 from llvmlite import binding
 from numba.core import cgutils, types
+from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 from bitlinear.backends.base import BackendUnavailable
 from bitlinear.backends.cpu.arithmetic import Bfloat16, Float32, Int8
+from bitlinear.backends.cpu.disk_cache import CheckedCache
 from bitlinear.backends.cpu.emitter import I64, Emitter, Value
 from bitlinear.backends.cpu.instruction_sets import INSTRUCTION_SETS, InstructionSet
 from bitlinear.backends.cpu.job import JOB_FIELDS, Job
@@ -76,7 +78,7 @@ def _restrict(function: Any, isa: InstructionSet) -> None:
 def compile_kernel(make_worker: Callable[[int], Worker], variant: int) -> Kernel:
     """The worker as a C function of the job's address."""
     worker, arithmetic = make_worker(variant), VARIANTS[variant]
-    # Numba names cache files and symbols after the function, and watches only that function's file.
+    # Cache files and symbols are named after the function, so the name holds all that may vary.
     parts = (worker.__name__, arithmetic.isa.name, type(arithmetic).__name__, _fingerprint())
     worker.__qualname__ = "_".join(parts).replace("-", "_")
     try:
@@ -93,9 +95,13 @@ def compile_kernel(make_worker: Callable[[int], Worker], variant: int) -> Kernel
 
 
 def _compile(worker: Worker, cached: bool) -> Kernel:
-    signature = types.void(numba.from_dtype(np.dtype([(name, np.int64) for name in JOB_FIELDS])))
+    job = numba.from_dtype(np.dtype([(name, np.int64) for name in JOB_FIELDS]))
     try:
-        compiled: Any = numba.cfunc(signature, cache=cached, error_model="numpy")(worker)
+        # What `numba.cfunc` does, which has no way to take another cache.
+        compiled: Any = CFunc(worker, ((job,), types.void), {}, {"error_model": "numpy"})
+        if cached:
+            compiled._cache = CheckedCache(worker)
+        compiled.compile()
     except Exception as error:
         raise BackendUnavailable(
             f"Numba {numba.__version__} cannot compile the CPU kernel "

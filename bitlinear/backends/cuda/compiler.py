@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bitlinear.backends.base import BackendUnavailable
+from bitlinear.backends.cache_files import read_intact, write_with_checksum
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 # Inside the package once installed, beside it in a checkout.
@@ -83,13 +84,13 @@ def cubin_file(source: str, arch: str) -> Iterator[Path]:
     """The path of the compiled kernel. A cached file counts only if its checksum holds."""
     key = repr((source, arch, _OPTIONS, nvrtc_version(), _kernel_files()))
     path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.cubin"
-    if _is_intact(path):
+    if read_intact(path) is not None:
         yield path
         return
     cubin = compile_source(source, arch).cubin
     try:
         # The driver reads only what the ELF header names, so the checksum can follow it.
-        _write_atomically(path, cubin + hashlib.sha256(cubin).digest())
+        write_with_checksum(path, cubin)
     except OSError as error:
         warnings.warn(
             f"cannot cache kernels in {path.parent} ({error.strerror}), so each process compiles "
@@ -111,20 +112,3 @@ def _kernel_files() -> dict[bytes, bytes]:
     if not files:
         raise FileNotFoundError(f"the kernel sources are missing from {KERNELS}")
     return files
-
-
-def _is_intact(path: Path) -> bool:
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return False
-    size = hashlib.sha256().digest_size
-    return hashlib.sha256(content[:-size]).digest() == content[-size:]
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        partial = Path(folder) / path.name
-        partial.write_bytes(content)
-        partial.replace(path)
