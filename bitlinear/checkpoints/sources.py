@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bitlinear.checkpoints import files, gguf_file, hub
 from bitlinear.checkpoints.folders import PICKLE_SUFFIXES, WEIGHT_SUFFIXES, choose_weights, pickled
+from bitlinear.checkpoints.staging import mend
 
 Source = str | os.PathLike[str]
 
@@ -44,6 +45,7 @@ def find_weights(source: Source) -> tuple[Path, Path]:
     """The checkpoint's folder, or its file if that stands alone, and the file to open first."""
     path = locate(source)
     if path.is_dir():
+        mend(path)
         return path, path / choose_weights((entry.name for entry in path.iterdir()), path)
     if not path.is_file():
         raise ValueError(f"{path} is neither a file nor a folder")

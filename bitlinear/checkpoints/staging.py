@@ -6,6 +6,7 @@ import re
 import secrets
 import shutil
 import socket
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +15,8 @@ from bitlinear.checkpoints.files import CONFIG_NAME
 
 PARTIAL = ".bitlinear-partial-"
 
-_RETIRED = ".replaced"
+# Where the files to replace go, and that folder's name once they have all arrived.
+_RETIRING, _RETIRED = ".retiring", ".retired"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
@@ -31,8 +33,10 @@ def staged(folder: Path, outdated: re.Pattern[str] | None = None) -> Iterator[Pa
     # Inside an existing folder, because that may be a mount point and renames can't cross those.
     home = folder if folder.exists() else folder.parent
     home.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned(home)
-    staging = home / f"{PARTIAL}{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
+    mend(home)
+    for abandoned in _abandoned(home):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    staging = _new_staging_path(home)
     staging.mkdir()
     try:
         yield staging
@@ -55,24 +59,56 @@ def weight_files(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name)]
 
 
-def _remove_abandoned(home: Path) -> None:
-    """Clear up after killed processes of this machine."""
+def mend(folder: Path) -> None:
+    """If a process was killed while it replaced the model in `folder`, make that whole again."""
+    for abandoned in _abandoned(folder):
+        if not any((abandoned / name).is_dir() for name in (_RETIRING, _RETIRED)):
+            continue
+        try:
+            staging = abandoned.rename(_new_staging_path(folder))
+        except FileNotFoundError:  # another process came first
+            continue
+        is_new = (staging / _RETIRED).is_dir()
+        source = staging if is_new else staging / _RETIRING
+        for name in sorted(_files_in(source), key=_is_config):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (source / name).rename(folder / name)
+        shutil.rmtree(staging, ignore_errors=True)
+        kept = "the new" if is_new else "the earlier"
+        warnings.warn(
+            f"a process was killed while writing {folder}, which now holds {kept} model, whole",
+            stacklevel=2,
+        )
+
+
+def _new_staging_path(home: Path) -> Path:
+    return home / f"{PARTIAL}{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
+
+
+def _abandoned(home: Path) -> Iterator[Path]:
+    """The staging folders of this machine's dead processes."""
     if os.name != "posix":
         return
     tag = re.compile(rf"{re.escape(PARTIAL + socket.gethostname())}-(\d{{1,9}})-\w+")
-    for path in home.glob(f"{PARTIAL}*"):
-        # One that was killed halfway through replacing a model holds the only copy of some files.
-        if (found := tag.fullmatch(path.name)) and not (path / _RETIRED).exists():
+    for path in list(home.glob(f"{PARTIAL}*")):
+        if (found := tag.fullmatch(path.name)) and not path.is_symlink():
             try:
                 os.kill(int(found[1]), 0)  # only asks whether the process exists
             except ProcessLookupError:
-                shutil.rmtree(path, ignore_errors=True)
+                yield path
             except PermissionError:
                 continue
 
 
+def _files_in(folder: Path) -> list[Path]:
+    """Relative to `folder`, without the files that were replaced."""
+    paths = [] if folder.is_symlink() else folder.rglob("*")
+    names = [path.relative_to(folder) for path in paths if path.is_symlink() or path.is_file()]
+    return [name for name in names if name.parts[0] != _RETIRED]
+
+
 def _replace_files(staging: Path, folder: Path, outdated: re.Pattern[str] | None) -> None:
-    new = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
+    new = _files_in(staging)
     old = {path.relative_to(folder) for path in weight_files(folder)}
     old |= {name for name in new if (folder / name).is_file()}
     if outdated is not None:
@@ -80,8 +116,10 @@ def _replace_files(staging: Path, folder: Path, outdated: re.Pattern[str] | None
             Path(p.name) for p in folder.iterdir() if p.is_file() and outdated.fullmatch(p.name)
         }
     # The config leaves first and arrives last, so a mixture of old and new files never loads.
-    retired = staging / _RETIRED
-    moves = [(folder / name, retired / name) for name in sorted(old, key=_is_config, reverse=True)]
+    retiring = staging / _RETIRING
+    retiring.mkdir()
+    moves = [(folder / name, retiring / name) for name in sorted(old, key=_is_config, reverse=True)]
+    moves.append((retiring, staging / _RETIRED))
     moves += [(staging / name, folder / name) for name in sorted(new, key=_is_config)]
     for _, target in moves:
         target.parent.mkdir(parents=True, exist_ok=True)
