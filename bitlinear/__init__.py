@@ -6,7 +6,7 @@ from bitlinear import swap
 from bitlinear.checkpoints import from_cortex, load, load_into, load_tokenizer, save
 from bitlinear.checkpoints.registration import adopting, register_with_transformers
 from bitlinear.crosscheck import debug
-from bitlinear.decoding import generate
+from bitlinear.decoding import SlowGenerationWarning, generate
 from bitlinear.fitting import pack
 from bitlinear.layer import BitLinear
 from bitlinear.packing import PackedTensor
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BitLinear",
     "PackedTensor",
+    "SlowGenerationWarning",
     "convert",
     "debug",
     "from_cortex",

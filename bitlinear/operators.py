@@ -20,7 +20,7 @@ def linear(
 ) -> torch.Tensor:
     """`x @ W.T + bias`. The operator triples the host time, so it is used only when watched."""
     if torch._C._is_any_autocast_enabled():
-        x = _autocast(x)
+        x = autocast(x)
     if (
         torch.compiler.is_compiling()
         or type(x) is not torch.Tensor
@@ -52,7 +52,7 @@ def _watched(
     return _call_operator(x, codes, scales, bias, *settings)
 
 
-def _autocast(x: torch.Tensor) -> torch.Tensor:
+def autocast(x: torch.Tensor) -> torch.Tensor:
     device_type = x.device.type
     if x.is_meta or not torch.is_autocast_enabled(device_type):
         return x

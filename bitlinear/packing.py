@@ -93,7 +93,7 @@ class PackedTensor:
 
     def nonzero_share(self) -> float:
         """The share of all trits that are not zero."""
-        slices = self.row_slices(_SLICE_ELEMENTS)
+        slices = row_slices(self.shape[0], self.shape[1], _SLICE_ELEMENTS)
         nonzero = sum(int(self.rows(rows).trits().count_nonzero()) for rows in slices)
         return nonzero / max(self.bases * self.shape.numel(), 1)
 
@@ -103,10 +103,6 @@ class PackedTensor:
         scales = self.scales if self.group_size == "matrix" else self.scales[:, rows]
         shape = (data.shape[1], self.shape[1])
         return type(self)(data, scales, shape, self.group_size, check_values=False)
-
-    def row_slices(self, elements: int) -> Iterator[slice]:
-        """Ranges of output rows that hold about `elements` weights each."""
-        return row_slices(self.shape[0], self.shape[1], elements)
 
     def to(self, device: torch.device | str) -> Self:
         data, scales = self.data.to(device), self.scales.to(device)
@@ -120,7 +116,7 @@ class PackedTensor:
         if self.shape.numel() <= _SLICE_ELEMENTS:
             return self._sum_bases(wide).to(dtype).contiguous()
         dense = torch.empty(self.shape, dtype=dtype, device=self.device)
-        for rows in self.row_slices(_SLICE_ELEMENTS):
+        for rows in row_slices(self.shape[0], self.shape[1], _SLICE_ELEMENTS):
             dense[rows] = self.rows(rows)._sum_bases(wide)
         return dense
 

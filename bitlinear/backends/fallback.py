@@ -42,7 +42,7 @@ def multiply(
         for tokens in row_slices(len(x), widest, _ACTIVATION_ELEMENTS):
             values, factor = quantize(x[tokens]) if int8 else (x[tokens], None)
             values = values.to(wide)
-            for features in packed.row_slices(_WEIGHT_ELEMENTS):
+            for features in row_slices(packed.shape[0], packed.shape[1], _WEIGHT_ELEMENTS):
                 result = values @ packed.rows(features).unpack(wide).T
                 if factor is not None:
                     result /= factor
@@ -56,7 +56,7 @@ def multiply_transposed(grad: torch.Tensor, packed: PackedTensor) -> torch.Tenso
     wide = torch.promote_types(grad.dtype, torch.float32)
     total = grad.new_zeros((len(grad), packed.shape[1]), dtype=wide)
     with without_autocast(grad.device):
-        for features in packed.row_slices(_WEIGHT_ELEMENTS):
+        for features in row_slices(packed.shape[0], packed.shape[1], _WEIGHT_ELEMENTS):
             columns = grad.narrow(1, features.start, features.stop - features.start)
             total = total.addmm(columns.to(wide), packed.rows(features).unpack(wide))
     return total.to(grad.dtype)
@@ -65,8 +65,12 @@ def multiply_transposed(grad: torch.Tensor, packed: PackedTensor) -> torch.Tenso
 def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Each row's int8 values, held as float32, and the factor that produced them."""
     x = x.float()
-    factor = x.abs().amax(dim=-1, keepdim=True).clamp(min=INT8_FLOOR).reciprocal() * INT8_LIMIT
+    factor = int8_factor(x.abs().amax(dim=-1, keepdim=True))
     return (x * factor).round_(), factor
+
+
+def int8_factor(largest: torch.Tensor) -> torch.Tensor:
+    return largest.clamp(min=INT8_FLOOR).reciprocal() * INT8_LIMIT
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:

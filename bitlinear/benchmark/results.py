@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from bitlinear.benchmark.contenders import DENSE
-from bitlinear.tables import format_table
+from bitlinear.text import format_table
 
 _LINE = "{:<13}{:>5}  {:<20}{:<9}{:>11}{:>9}{:>8}{:>9}{:>9}"
 HEADER = _LINE.format(

@@ -3,14 +3,16 @@
 import json
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from bitlinear.checkpoints.stored import StoredTensor, some_of
+from bitlinear.checkpoints.stored import StoredTensor
+from bitlinear.splits import Part
+from bitlinear.text import some_of
 
 CONFIG_NAME = "config.json"
 WEIGHTS_NAME = "model.safetensors"
@@ -58,12 +60,21 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_bytes(path: Path, offset: int, size: int) -> torch.Tensor:
+    return _read_runs(path, [offset], size)[0]
+
+
+def _read_runs(path: Path, offsets: Sequence[int], size: int) -> torch.Tensor:
     # Not mapped: mapped pages would count as our memory, and would change if the file did.
-    data = torch.empty(size, dtype=torch.uint8, device="cpu")
-    with path.open("rb") as file:
-        file.seek(offset)
-        if file.readinto(data.numpy().data) != size:
-            raise ValueError(f"{path} is truncated: it ends before byte {offset + size:,}")
+    # Not buffered: a buffer would also fetch what lies between short runs.
+    data = torch.empty(len(offsets), size, dtype=torch.uint8, device="cpu")
+    with path.open("rb", buffering=0) as file:
+        for offset, run in zip(offsets, data.numpy(), strict=True):
+            file.seek(offset)
+            unread = run.data
+            while unread:
+                if not (count := file.readinto(unread)):
+                    raise ValueError(f"{path} is truncated: it ends before byte {offset + size:,}")
+                unread = unread[count:]
     return data
 
 
@@ -79,7 +90,15 @@ def tensor_at(path: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...
         for start in range(0, size, _PIECE_BYTES):
             yield read_bytes(path, offset + start, min(_PIECE_BYTES, size - start)).view(dtype)
 
-    return StoredTensor(shape, dtype, size, read, pieces)
+    def read_part(part: Part) -> torch.Tensor:
+        if not size:
+            return part.of(read())
+        stride = math.prod(shape[part.dim :]) * dtype.itemsize
+        run = stride // part.count
+        data = _read_runs(path, range(offset + part.index * run, offset + size, stride), run)
+        return data.view(dtype).view(*shape[: part.dim], -1, *shape[part.dim + 1 :])
+
+    return StoredTensor(shape, dtype, size, read, pieces, read_part)
 
 
 def open_safetensors(path: Path) -> dict[str, StoredTensor]:

@@ -1,13 +1,12 @@
 """Which files of a model's folder are its weights, and which go with them."""
 
-import codecs
 import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from bitlinear.checkpoints.files import CONFIG_NAME, INDEX_NAME, WEIGHTS_NAME
-from bitlinear.checkpoints.stored import some_of
+from bitlinear.text import encoding_by_mark, some_of
 
 WEIGHT_SUFFIXES = (".gguf", ".safetensors")
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
@@ -15,11 +14,6 @@ PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 _COMPANION_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".codes", ".py")
 # Subfolders that hold a model's settings: chat templates, and sentence-transformers' 1_Pooling.
 _COMPANION_FOLDER = re.compile(r"additional_chat_templates|\d+_\w+")
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def choose_weights(names: Iterable[str], place: object) -> str:
@@ -68,8 +62,7 @@ def marked_encoding(path: Path) -> str | None:
     if path.suffix not in (".json", ".jinja"):
         return None
     with path.open("rb") as file:
-        start = file.read(len(codecs.BOM_UTF8))
-    return next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
+        return encoding_by_mark(file.read(4))
 
 
 def _companions(folder: Path) -> Iterator[Path]:

@@ -4,7 +4,7 @@ import tempfile
 import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -22,11 +22,15 @@ from bitlinear.checkpoints.readers import open_checkpoint
 from bitlinear.checkpoints.registration import adopt
 from bitlinear.checkpoints.skeleton import UnknownArchitecture, build_skeleton
 from bitlinear.checkpoints.sources import Source, find_weights
-from bitlinear.checkpoints.stored import MODEL_DTYPES, Checkpoint, StoredLayer, some_of
+from bitlinear.checkpoints.stored import MODEL_DTYPES, Checkpoint, StoredLayer
 from bitlinear.fitting import pack_if_exact
 from bitlinear.layer import check_choice
 from bitlinear.packing import PackedTensor
 from bitlinear.swap import select_layers
+from bitlinear.text import some_of
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 Device = torch.device | str | int
 
@@ -36,17 +40,22 @@ def load(
     device: Device | None = None,
     dtype: torch.dtype | None = None,
     activations: Activations | None = None,
+    *,
+    mesh: "DeviceMesh | None" = None,
 ) -> Any:
     """A transformers model with BitLinear layers, from a folder, a GGUF file or a hub id.
 
     Takes our format and every ternary one that we know, always without loss.
     dtype: of all that is not packed; by default the checkpoint's.
     activations: by default those that each layer was saved or trained with.
+    mesh: load only this rank's share of a Llama-family model, by default onto the mesh's device.
     """
     if isinstance(dtype, str):
         dtype = None if dtype == "auto" else MODEL_DTYPES.get(dtype, dtype)
     if dtype is not None and dtype not in MODEL_DTYPES.values():
         raise ValueError(f"dtype must be torch.{', '.join(MODEL_DTYPES)} or None, got {dtype!r}")
+    if device is None:
+        device = getattr(mesh, "device_type", None)
     place = _check_options(device, activations)
     checkpoint = open_checkpoint(source)
     try:
@@ -59,7 +68,16 @@ def load(
     settings = checkpoint.path / "generation_config.json"
     if model.can_generate() and settings.is_file():
         model.generation_config = _generation_config(model, read_json(settings))
-    _fill_from(model, checkpoint, place, activations)
+    found = _match_packed(model, checkpoint)
+    if mesh is None:
+        fill(model, found, place, activations)
+    else:
+        from bitlinear.checkpoints.sharding import Sharding  # torch.distributed is slow to import
+
+        sharding = Sharding(model, found, mesh)
+        fill(model, sharding.narrowed(), place, activations)
+        sharding.connect()
+    adopt(model)
     quantization = model.hf_quantizer.quantization_config
     if checkpoint.manifest is not None:
         # The folder's own record, so that writing the config back there does no harm.
@@ -85,7 +103,8 @@ def load_into(
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     place = _check_options(device, activations)
     uncompiled = getattr(model, "_orig_mod", model)
-    _fill_from(uncompiled, open_checkpoint(folder), place, activations)
+    fill(uncompiled, _match_packed(uncompiled, open_checkpoint(folder)), place, activations)
+    adopt(uncompiled)
     return model
 
 
@@ -130,21 +149,13 @@ def _generation_config(model: Any, fields: dict[str, Any]) -> Any:
         raise ValueError(f"generation_config.json is not valid: {error}") from error
 
 
-def _fill_from(
-    model: nn.Module,
-    checkpoint: Checkpoint,
-    device: torch.device | None,
-    activations: Activations | None,
-) -> None:
+def _match_packed(model: nn.Module, checkpoint: Checkpoint) -> Match:
     found = match(model, checkpoint)
     if found.unused:
         warnings.warn(
             f"{type(model).__name__} has no place for {some_of(found.unused)}", stacklevel=3
         )
-    if not found.layers:
-        found = _with_ternary_floats(model, found, checkpoint)
-    fill(model, found, device, activations)
-    adopt(model)
+    return found if found.layers else _with_ternary_floats(model, found, checkpoint)
 
 
 def _with_ternary_floats(model: nn.Module, found: Match, checkpoint: Checkpoint) -> Match:

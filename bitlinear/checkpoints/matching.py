@@ -11,10 +11,11 @@ from torch import nn
 
 from bitlinear.checkpoints.manifest import LayerRecord
 from bitlinear.checkpoints.naming import Naming, split_key
-from bitlinear.checkpoints.skeleton import is_transformers_model
-from bitlinear.checkpoints.stored import Checkpoint, StoredLayer, StoredTensor, some_of
+from bitlinear.checkpoints.stored import Checkpoint, StoredLayer, StoredTensor
 from bitlinear.layer import BitLinear
 from bitlinear.swap import select_layers
+from bitlinear.swap.selection import is_transformers_model
+from bitlinear.text import some_of
 
 # Buffers that old releases of transformers stored, and that are computed now.
 _COMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.attn\.(masked_)?bias$")

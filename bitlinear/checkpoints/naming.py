@@ -12,8 +12,8 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from bitlinear.checkpoints.skeleton import is_transformers_model
 from bitlinear.checkpoints.stored import StoredTensor
+from bitlinear.swap.selection import is_transformers_model
 
 _TRANSFORM = ".input_transform."
 

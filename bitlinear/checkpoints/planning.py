@@ -11,8 +11,9 @@ from bitlinear.checkpoints.manifest import Layout
 from bitlinear.checkpoints.matching import match
 from bitlinear.checkpoints.naming import Naming
 from bitlinear.checkpoints.skeleton import UnknownArchitecture, build_skeleton
-from bitlinear.checkpoints.stored import Checkpoint, StoredTensor, some_of
+from bitlinear.checkpoints.stored import Checkpoint, StoredTensor
 from bitlinear.swap import SkippedLayer, select_layers
+from bitlinear.text import some_of
 
 
 @dataclass(frozen=True)

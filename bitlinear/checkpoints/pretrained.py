@@ -20,7 +20,7 @@ from bitlinear.checkpoints.matching import check_target
 from bitlinear.checkpoints.naming import Naming, split_key
 from bitlinear.checkpoints.readers import native
 from bitlinear.checkpoints.skeleton import planned_dtypes
-from bitlinear.checkpoints.stored import StoredTensor, some_of
+from bitlinear.checkpoints.stored import StoredTensor
 from bitlinear.fitting import DEFAULT_BASES, DEFAULT_GROUP_SIZE, pack, relative_error
 from bitlinear.layer import BitLinear
 from bitlinear.offloading import offloading_hooks
@@ -34,6 +34,7 @@ from bitlinear.swap import (
     resolve_formats,
     select_layers,
 )
+from bitlinear.text import some_of
 
 
 class _Loading:

@@ -12,8 +12,8 @@ from typing import Any, Concatenate, ParamSpec
 
 from torch import nn
 
-from bitlinear.checkpoints.skeleton import is_transformers_model
 from bitlinear.swap import Report
+from bitlinear.swap.selection import is_transformers_model
 
 _Options = ParamSpec("_Options")
 

@@ -13,12 +13,14 @@ from torch import nn
 from bitlinear.checkpoints.files import CONFIG_NAME, read_json
 from bitlinear.checkpoints.manifest import QUANT_METHOD, LayerRecord, Manifest
 from bitlinear.checkpoints.naming import Naming, split_key
-from bitlinear.checkpoints.skeleton import is_transformers_model, planned_dtypes
-from bitlinear.checkpoints.staging import staged, weight_files
-from bitlinear.checkpoints.stored import cast, dtype_name, some_of
+from bitlinear.checkpoints.skeleton import planned_dtypes
+from bitlinear.checkpoints.staging import mend, staged, weight_files
+from bitlinear.checkpoints.stored import cast, dtype_name
 from bitlinear.checkpoints.writer import FolderWriter
 from bitlinear.layer import BitLinear
 from bitlinear.offloading import offloading_hooks
+from bitlinear.swap.selection import is_transformers_model
+from bitlinear.text import some_of
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str], tokenizer: Any = None) -> None:
@@ -27,6 +29,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str], tokenizer: Any = None
     A packed model already in `folder` is replaced, but only once the new one is complete.
     """
     folder = Path(folder).expanduser()
+    mend(folder)
     if folder.is_dir() and not _may_replace(folder):
         raise FileExistsError(
             f"{folder} holds a checkpoint that bitlinear did not write: save to another folder"
@@ -75,6 +78,11 @@ def stored_state(model: nn.Module) -> tuple[dict[str, torch.Tensor], Manifest]:
     layers = {name: module for name, module in modules if isinstance(module, BitLinear)}
     if not layers:
         raise ValueError(f"{type(model).__name__} has no BitLinear: call bitlinear.convert first")
+    if sharded := [name for name, layer in layers.items() if hasattr(layer, "mesh")]:
+        raise ValueError(
+            f"this rank holds only a share of {some_of(sharded)}: save the model before it is "
+            "split, or give its state dict to torch.distributed.checkpoint"
+        )
     if (quantizer := getattr(model, "hf_quantizer", None)) is not None:
         method = quantizer.quantization_config.quant_method
         if method != QUANT_METHOD:

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from bitlinear.checkpoints.extras import require
-from bitlinear.checkpoints.stored import Checkpoint, some_of
+from bitlinear.checkpoints.stored import Checkpoint
+from bitlinear.swap.selection import is_transformers_model
+from bitlinear.text import some_of
 
 # Each of these can name code to fetch and run.
 _CODE_SETTING = re.compile(r"auto_map|custom_pipelines|_?(attn|experts)_implementation\w*")
@@ -20,14 +22,6 @@ _FEW_LAYERS = 256
 
 class UnknownArchitecture(ValueError):
     """The checkpoint does not name a model that transformers has."""
-
-
-def is_transformers_model(module: object) -> bool:
-    # By name, so that asking does not import transformers.
-    return any(
-        (cls.__module__, cls.__name__) == ("transformers.modeling_utils", "PreTrainedModel")
-        for cls in type(module).__mro__
-    )
 
 
 def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:

@@ -1,6 +1,6 @@
 """A checkpoint as its headers describe it. Every reader makes one; values are read on demand."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -9,6 +9,7 @@ import torch
 
 from bitlinear.checkpoints.manifest import LayerRecord, Manifest
 from bitlinear.packing import PackedTensor
+from bitlinear.splits import Part, Split
 
 MODEL_DTYPES = {
     "float16": torch.float16,
@@ -16,8 +17,6 @@ MODEL_DTYPES = {
     "float32": torch.float32,
     "float64": torch.float64,
 }
-
-_NAMES_SHOWN = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +27,8 @@ class StoredTensor:
     read: Callable[[], torch.Tensor]
     # The same values as consecutive pieces, so that a cast need not hold two whole copies.
     pieces: Callable[[], Iterable[torch.Tensor]] | None = None
+    # Reads that part and no more, where the file's layout allows it.
+    part: Callable[[Part], torch.Tensor] | None = None
 
     @classmethod
     def holding(cls, tensor: torch.Tensor) -> Self:
@@ -37,6 +38,11 @@ class StoredTensor:
         if dtype == self.dtype or self.pieces is None:
             return cast(self.read(), dtype, name)
         return joined((cast(piece, dtype, name) for piece in self.pieces()), self.shape, dtype)
+
+    def read_part(self, part: Part | None) -> torch.Tensor:
+        if part is None:
+            return self.read()
+        return part.of(self.read()) if self.part is None else self.part(part)
 
     def describe(self) -> str:
         return f"{dtype_name(self.dtype)} {list(self.shape)}"
@@ -50,6 +56,7 @@ class StoredLayer:
     encoding: str
     nbytes: int
     read: Callable[[], PackedTensor]
+    read_share: Callable[[Split], PackedTensor] | None = None  # without reading the rest
 
 
 @dataclass
@@ -113,8 +120,3 @@ def joined(
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def some_of(names: Collection[str]) -> str:
-    shown = ", ".join(list(names)[:_NAMES_SHOWN])
-    return shown if len(names) <= _NAMES_SHOWN else f"{shown} and {len(names) - _NAMES_SHOWN} more"

@@ -10,7 +10,7 @@ from bitlinear.checkpoints.readers import native, read_headers
 from bitlinear.checkpoints.sources import Source, locate_headers
 from bitlinear.checkpoints.stored import Checkpoint, StoredLayer, dtype_name
 from bitlinear.packing import GroupSize
-from bitlinear.tables import format_table
+from bitlinear.text import format_table
 
 _REFUSALS_SHOWN = 5
 

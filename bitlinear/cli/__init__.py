@@ -16,7 +16,7 @@ _USER_ERRORS = (OSError, ValueError, RuntimeError, ImportError, MemoryError, Flo
 _INTERRUPTED = 130
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="bitlinear", description="Ternary linear layers.")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for _, name, _ in pkgutil.iter_modules(commands.__path__):
@@ -24,7 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
     original_format = warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:

@@ -10,6 +10,7 @@ import torch
 from bitlinear.checkpoints.files import open_safetensors
 from bitlinear.swap.batches import Batch
 from bitlinear.swap.sampling import WINDOW, context_length, is_causal_language_model, sample_tokens
+from bitlinear.text import encoding_by_mark
 
 _FEWEST_TOKENS = 32
 # Enough for any tokenizer, so that only the start of a huge file is read.
@@ -26,14 +27,6 @@ _PASSAGE = (
     "She missed the first penalty but scored the second, and the crowd sang until midnight. "
     "If the program stops with an error, check that the file exists and that the disk is not full."
 )
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
 
 
 def read_batches(path: Path, model: Any, tokenizer: Any, windows: int) -> list[Batch]:
@@ -63,9 +56,7 @@ def read_text(path: Path, most_bytes: int = -1) -> str:
     """The text with plain newlines, from UTF-8, UTF-16 or UTF-32."""
     with path.open("rb") as file:
         content = file.read(most_bytes)
-    encoding = next(
-        (name for mark, name in _BYTE_ORDER_MARKS.items() if content.startswith(mark)), None
-    )
+    encoding = encoding_by_mark(content)
     if encoding is None:
         # Text has no NUL, but UTF-16 puts one beside every space and Latin letter.
         even, odd = content[::2].count(0), content[1::2].count(0)

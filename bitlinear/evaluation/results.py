@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from bitlinear.evaluation.accuracy import Accuracy
 from bitlinear.evaluation.latency import Latency
-from bitlinear.tables import format_table
+from bitlinear.text import format_table
 
 _WORST_LAYERS = 3
 

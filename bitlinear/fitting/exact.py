@@ -9,6 +9,7 @@ from bitlinear.packing import (
     PackedTensor,
     codes_shape,
     pack_trits,
+    row_slices,
     scales_shape,
 )
 
@@ -76,7 +77,7 @@ def coarsen(packed: PackedTensor) -> PackedTensor:
 
     # A group of zeros takes whichever scale its neighbours have, so its scale and trits must agree
     # that it is zero.
-    for rows in packed.row_slices(_SLICE_ELEMENTS):
+    for rows in row_slices(packed.shape[0], packed.shape[1], _SLICE_ELEMENTS):
         trits = grouped(packed.rows(rows).trits(), packed.group_size)
         in_use, unscaled = trits.abs().amax(dim=-1) > 0, scales[:, rows] == 0
         scales[:, rows] *= in_use

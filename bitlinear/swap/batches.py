@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from bitlinear.packing import ceil_div
+from bitlinear.swap.selection import is_transformers_model
 
 # Each batch holds two threads during calibration, and on a GPU each thread holds a workspace.
 _FEW_BATCHES = 16
@@ -87,10 +88,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def is_transformers_model(model: nn.Module) -> bool:
-    return any(cls.__name__ == "PreTrainedModel" for cls in type(model).__mro__)
 
 
 def rebatched(batches: list[Batch]) -> list[Batch]:

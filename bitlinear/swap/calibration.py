@@ -15,10 +15,10 @@ from tqdm import tqdm
 from bitlinear.backends.fallback import quantize, without_autocast
 from bitlinear.fitting.budget import Option, Trial, try_options
 from bitlinear.fitting.statistics import InputStatistics
-from bitlinear.swap.batches import Batch, evaluating, is_transformers_model, rebatched
+from bitlinear.swap.batches import Batch, evaluating, rebatched
 from bitlinear.swap.lockstep import Lane, current_lane, open_lanes, stops
 from bitlinear.swap.probe import Probe, probing
-from bitlinear.swap.selection import Candidate
+from bitlinear.swap.selection import Candidate, is_transformers_model
 from bitlinear.swap.sensitivity import Sensitivity, measure_sensitivity
 
 # Past this relative distance the two models' rows are not the same tokens, as after a router.

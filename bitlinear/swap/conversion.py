@@ -20,9 +20,10 @@ from bitlinear.swap.calibrated import Budget, Fit, fit_calibrated
 from bitlinear.swap.calibration import Calibration
 from bitlinear.swap.patterns import Format, Overrides, resolve_formats
 from bitlinear.swap.replace import replace_module, restore
-from bitlinear.swap.report import LayerReport, Report, ReportWarning, listed
+from bitlinear.swap.report import LayerReport, Report, ReportWarning
 from bitlinear.swap.sampling import own_text
 from bitlinear.swap.selection import Candidate, has_bitnet_layers, select_layers
+from bitlinear.text import some_of
 
 
 def convert(
@@ -79,7 +80,7 @@ def convert(
         fits = fit_calibrated(calibration, formats, budget, int8=activations == "int8")
         notes += calibration.notes
         if unseen := [c.name for c, fit in fits.items() if fit.output_error is None]:
-            notes.append(f"fitted without calibration, which gave them no input: {listed(unseen)}")
+            notes.append(f"fitted without calibration, which gave them no input: {some_of(unseen)}")
     else:
         fits = {
             c: Fit(pack(c.weight.to(device), *format).to(c.weight.device))

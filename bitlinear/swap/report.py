@@ -10,7 +10,7 @@ from torch import nn
 
 from bitlinear.layer import BitLinear
 from bitlinear.packing import GroupSize, PackedTensor
-from bitlinear.tables import format_table
+from bitlinear.text import format_table, some_of
 
 # Three bases fit to about 0.05 and keep a language model usable. Two fit to 0.15, which doubles a
 # small one's perplexity, and one base to 0.43.
@@ -193,7 +193,7 @@ class Report:
         lines += [f"Skipped {line}" for line in self._skipped_by_reason()]
         if left := self.left_behind:
             share = _weights(left) / self.total_parameters
-            names = listed([f"{tensor.name} {list(tensor.shape)}" for tensor in left])
+            names = some_of([f"{t.name} {list(t.shape)}" for t in left], _MOST_LISTED)
             lines.append(f"Large tensors left in floats, {share:.1%} of all parameters: {names}")
         return "\n".join(lines)
 
@@ -226,7 +226,7 @@ class Report:
         names = defaultdict(list)
         for layer in self.skipped:
             names[layer.reason].append(layer.name)
-        return [f"{listed(group)}: {reason}" for reason, group in names.items()]
+        return [f"{some_of(group, _MOST_LISTED)}: {reason}" for reason, group in names.items()]
 
 
 def _weights(items: Sequence[LayerReport | DenseTensor]) -> int:
@@ -236,8 +236,3 @@ def _weights(items: Sequence[LayerReport | DenseTensor]) -> int:
 def _bits_per_weight(layers: list[LayerReport]) -> float:
     bits = sum(round(layer.bits_per_weight * layer.weights) for layer in layers)
     return bits / max(_weights(layers), 1)
-
-
-def listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(names[:_MOST_LISTED]) + more

@@ -150,6 +150,14 @@ def _obstacle(module: Any, kind: Kind, tied_to: str | None) -> str:
     return "" if module.weight.numel() else "it has no weights"
 
 
+def is_transformers_model(module: object) -> bool:
+    # By name, so that asking does not import transformers.
+    return any(
+        (cls.__module__, cls.__name__) == ("transformers.modeling_utils", "PreTrainedModel")
+        for cls in type(module).__mro__
+    )
+
+
 def _output_heads(model: nn.Module) -> set[nn.Module]:
     """What transformers calls output embeddings, and the last layer of a child named as a head."""
     heads = set()

@@ -8,7 +8,8 @@ from bitlinear.checkpoints import files, gguf_file
 from bitlinear.checkpoints.manifest import QUANT_METHOD, Manifest
 from bitlinear.checkpoints.readers import bitnet, cortex, gguf_model, native
 from bitlinear.checkpoints.sources import Source, find_weights
-from bitlinear.checkpoints.stored import Checkpoint, StoredTensor, some_of
+from bitlinear.checkpoints.stored import Checkpoint, StoredTensor
+from bitlinear.text import some_of
 
 FLOAT_FORMAT = "float safetensors"
 

@@ -12,7 +12,7 @@ import torch
 
 from bitlinear.checkpoints.manifest import LayerRecord, about
 from bitlinear.checkpoints.readers.llama_family import complete_config
-from bitlinear.checkpoints.stored import Checkpoint, StoredLayer, StoredTensor, some_of
+from bitlinear.checkpoints.stored import Checkpoint, StoredLayer, StoredTensor
 from bitlinear.packing import (
     MAX_BASES,
     TRITS_PER_BYTE,
@@ -20,6 +20,7 @@ from bitlinear.packing import (
     codes_shape,
     from_offset_codes,
 )
+from bitlinear.text import some_of
 
 _SCALES_OF = {"weight_packed": "scales", "weight_4bit": "scales_4bit"}
 _LOW_BITS = 0b01010101

@@ -11,8 +11,9 @@ from bitlinear.checkpoints.manifest import about
 from bitlinear.checkpoints.readers.gguf_config import ARCHITECTURES, build_config
 from bitlinear.checkpoints.readers.gguf_tensors import TensorReader, UnsupportedType
 from bitlinear.checkpoints.readers.llama_family import complete_config
-from bitlinear.checkpoints.stored import Checkpoint, StoredLayer, StoredTensor, some_of
+from bitlinear.checkpoints.stored import Checkpoint, StoredLayer, StoredTensor
 from bitlinear.packing import PackedTensor
+from bitlinear.text import some_of
 
 Stored = StoredTensor | StoredLayer
 

@@ -8,6 +8,7 @@ import torch
 from bitlinear.checkpoints.manifest import FORMAT_VERSION, LayerRecord, Manifest, about
 from bitlinear.checkpoints.stored import Checkpoint, StoredLayer, StoredTensor
 from bitlinear.packing import FLOAT_DTYPES, PackedTensor, codes_shape, scales_shape
+from bitlinear.splits import Split
 
 FORMAT = f"bitlinear, version {FORMAT_VERSION}"
 
@@ -24,6 +25,7 @@ def read(config: dict[str, Any], manifest: Manifest, stored: dict[str, StoredTen
             "bitlinear",
             codes.nbytes + scales.nbytes,
             partial(_read_layer, name, record, codes, scales),
+            partial(_read_share, name, codes, scales),
         )
         layers[name] = by_content.setdefault((codes, scales, repr(record)), layer)
     for key, tensor in tensors.items():
@@ -74,3 +76,8 @@ def _read_layer(
 ) -> PackedTensor:
     with about(f"layer {name}"):
         return PackedTensor(codes.read(), scales.read(), record.shape, record.group_size)
+
+
+def _read_share(name: str, codes: StoredTensor, scales: StoredTensor, split: Split) -> PackedTensor:
+    with about(f"layer {name}"):
+        return split.read(codes.read_part, scales.read_part)
