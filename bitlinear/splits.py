@@ -13,16 +13,16 @@ _MOST_RANKS_LISTED = 64
 
 
 class Part(NamedTuple):
-    """One of `count` equal pieces along `dim`."""
+    """A rank's piece, when a tensor is cut along `dim` into equal ones."""
 
     dim: int
-    index: int
-    count: int
+    rank: int
+    ranks: int
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy, so that the whole can be freed."""
-        size = tensor.shape[self.dim] // self.count
-        piece = tensor.detach().narrow(self.dim, self.index * size, size)
+        size = tensor.shape[self.dim] // self.ranks
+        piece = tensor.detach().narrow(self.dim, self.rank * size, size)
         return piece.clone(memory_format=torch.contiguous_format)
 
 

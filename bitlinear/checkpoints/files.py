@@ -94,8 +94,8 @@ def tensor_at(path: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...
         if not size:
             return part.of(read())
         stride = math.prod(shape[part.dim :]) * dtype.itemsize
-        run = stride // part.count
-        data = _read_runs(path, range(offset + part.index * run, offset + size, stride), run)
+        run = stride // part.ranks
+        data = _read_runs(path, range(offset + part.rank * run, offset + size, stride), run)
         return data.view(dtype).view(*shape[: part.dim], -1, *shape[part.dim + 1 :])
 
     return StoredTensor(shape, dtype, size, read, pieces, read_part)

@@ -74,12 +74,19 @@ def test_a_layer_works_after_the_gpu_ran_out_of_memory(backend, bases, activatio
     layer, x = case.layer(backend), case.input(8192, dtype=BF16)
     expected, failures = layer(x), 0
     total = torch.cuda.get_device_properties(0).total_memory
+
+    def leave(spare):
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + spare) / total)
+
+    ballast = []
     try:
+        leave(0)
+        with pytest.raises(torch.OutOfMemoryError):  # fills the gaps in what torch has reserved
+            for _ in range(10_000):
+                ballast.append(x.new_empty(4 << 20))
         for spare in range(0, 1 << 30, 8 << 20):
-            torch.cuda.empty_cache()
-            torch.cuda.set_per_process_memory_fraction(
-                (torch.cuda.memory_reserved() + spare) / total
-            )
+            leave(spare)
             try:
                 y = layer(x)
                 break

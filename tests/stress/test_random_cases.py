@@ -12,8 +12,8 @@ from bitlinear.backends.cuda import products
 from bitlinear.backends.cuda.plan import plan
 
 BATCHES, CASES = 20, 500
-# The CUDA kernels are compiled for each width and format, so there many cases share one.
-CASES_A_FORMAT = {"cpu": 1, "cuda": 100}
+# The CUDA kernels are compiled for each format and tile, so there many cases share a format.
+CASES_A_FORMAT = {"cpu": 1, "cuda": 125}
 LARGEST = {"cpu": (160, 1500, 70), "cuda": (1200, 3000, 600)}  # outputs, inputs, rows
 
 
@@ -38,8 +38,9 @@ def random_problems(batch, device_type):
             rng.choice(DTYPES),
             rng.choice([None, None, *DTYPES]),
         )
+        heights = [size(rng, outputs) for _ in range(2)]
         for _ in range(CASES_A_FORMAT[device_type]):
-            yield Problem(size(rng, outputs), *format_), rng.choice([1, *[size(rng, rows)] * 4])
+            yield Problem(rng.choice(heights), *format_), rng.choice([1, *[size(rng, rows)] * 4])
 
 
 def strided_input(rng, case, rows, dtype):
