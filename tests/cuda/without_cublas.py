@@ -1,0 +1,16 @@
+"""A pytest plugin for racecheck, which aborts in cuBLAS's bfloat16 products on an H100.
+
+It does so with none of our kernels loaded (CUDA 13.0), so dense layers are computed another way.
+"""
+
+import torch
+import torch.nn.functional as F
+
+
+def linear(x, weight, bias=None):
+    y = (x.float().unsqueeze(-2) * weight.float()).sum(-1)
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+F.linear = linear
+torch.backends.cuda.enable_cudnn_sdp(False)
