@@ -61,6 +61,8 @@ def weight_files(folder: Path) -> list[Path]:
 
 def mend(folder: Path) -> None:
     """If a process was killed while it replaced the model in `folder`, make that whole again."""
+    if (folder / CONFIG_NAME).exists():  # it is whole, and may have been written anew since
+        return
     for abandoned in _abandoned(folder):
         if not any((abandoned / name).is_dir() for name in (_RETIRING, _RETIRED)):
             continue

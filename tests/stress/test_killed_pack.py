@@ -106,3 +106,12 @@ def test_kills_at_random_moments(kill_pack):
         calls *= 2
     rng = random.Random(0)
     assert sum(dies_at(rng.randrange(calls)) for _ in range(20)) >= 5
+
+
+def test_a_model_written_by_hand_after_a_kill_is_left_alone(tmp_path):
+    source, out, other = tmp_path / "weights.safetensors", tmp_path / "out", tmp_path / "other"
+    save_file(network().state_dict(), source)
+    assert command("pack", source, out) == command("pack", source, other, "--bases", 4) == 0
+    assert pack_until(lambda _: not (out / "config.json").exists(), source, out, "--force")
+    shutil.copytree(other, out, dirs_exist_ok=True)
+    assert bitlinear.load_into(network(), out)[0].packed.bases == 4
