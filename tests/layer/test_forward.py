@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from layer_cases import BF16, ragged_case, square_case
@@ -88,6 +90,42 @@ def test_float16_sums_do_not_overflow(device, backend):
     layer = BitLinear(PackedTensor.from_ternary(trits, scales, 64), bias, backend=backend)
     y = layer(torch.full((3, 201), 60000.0, dtype=torch.float16, device=device))
     torch.testing.assert_close(y, torch.full_like(y, 60000 * 201 * 2.0**-11))
+
+
+def test_eight_threads_share_a_layer(device):
+    case = ragged_case(device, "int8")
+    layer, inputs = case.layer(), [case.input(3, dtype=BF16) for _ in range(8)]
+    runtime = torch.get_device_module(device)
+    runtime.synchronize()
+
+    def work(x):
+        with runtime.stream(runtime.Stream()):
+            return torch.stack([layer(x) for _ in range(50)])
+
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(work, inputs))
+    runtime.synchronize()
+    for x, y in zip(inputs, results, strict=True):
+        case.check(x.expand(50, -1, -1), y)
+
+
+def test_autocast(device, backend):
+    case = ragged_case(device)
+    layer, x = case.layer(backend), case.input(3)
+    for dtype in (torch.float16, BF16):
+        with torch.autocast(device.type, dtype):
+            y = layer(x)
+        case.check(x.to(dtype), y)
+
+
+def test_inference_mode(device, backend):
+    outside = ragged_case(device)
+    with torch.inference_mode():
+        inside = ragged_case(device)
+        layer, x = inside.layer(backend), inside.input(3, dtype=BF16)
+        inside.check(x, layer(x))
+        outside.check(x, outside.layer(backend)(x))
+    inside.check(x, layer(x))
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
