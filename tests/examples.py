@@ -23,9 +23,5 @@ def run_python(page, **names):
 def commands(page):
     """The arguments of each `bitlinear` command that a page shows in a code block."""
     text = (ROOT / page).read_text("utf-8").replace("\\\n", " ")
-    text = re.sub(r"```(?!sh\n)\w+\n.*?```", "", text, flags=re.DOTALL)
-    indented = re.findall(r"^    bitlinear (.*)", text, re.MULTILINE)
-    in_fences = re.findall(
-        r"^bitlinear (.*)", "".join(fenced(page, "sh")).replace("\\\n", " "), re.MULTILINE
-    )
-    return [shlex.split(line, comments=True) for line in indented + in_fences]
+    lines = re.findall(r"^(?:    )?bitlinear (.*)", text, re.MULTILINE)
+    return [shlex.split(line, comments=True) for line in lines]
