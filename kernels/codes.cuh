@@ -21,6 +21,11 @@ DEVICE u32 recode(u32 word) { return word | (word >> 1 & 0x55555555); }
 // Weights index, index + 4, index + 8 and index + 12 of a recoded word, as four int8.
 DEVICE u32 pick_bytes(u32 recoded, int index) { return recoded * (64u >> 2 * index) & 0xC0C0C0C0; }
 
+// Weights index and index + 8 of a recoded word, as two 16-bit floats.
+DEVICE u32 pick_halves(u32 recoded, int index) {
+  return recoded * (16384u >> 2 * index) & 0xC000C000;
+}
+
 // Eight weights of a recoded word, in both half words. The lower copy is one weight ahead, so one
 // shift brings two neighbours to the two tops.
 DEVICE u32 spread(u32 recoded, int half) {

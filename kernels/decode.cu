@@ -2,7 +2,7 @@
 // takes float32 at any token count, kTokens at a time.
 //
 // A block owns kFeatures features. The inputs are split among the kRanks blocks of a
-// cluster, and there dealt out in slabs to kWarpsK warps. Tokens pass through a ring of stages:
+// cluster, and there dealt out in slabs to kWarpsK warps. Tokens pass through in stages, two at a time:
 //
 //                  | rank 0                        | rank 1
 //                  | stage 0       | stage 1       |
@@ -21,31 +21,29 @@ constexpr int kCells = kFeatures / 16 * kTokenTiles;
 constexpr int kRankK = round_up(ceil_div(kIn, kRanks), kSlabK);
 constexpr int kStageK = kSlabK * kWarpsK;
 constexpr int kSteps = ceil_div(kRankK, kStageK);
-constexpr int kSlots = kQuantizeHere ? 1 : lesser(kStages, kSteps);
-constexpr int kAhead = kSteps <= kStages ? kSteps : kStages - 1;
+constexpr int kSlots = kQuantizeHere ? 1 : lesser(2, kSteps);
 constexpr int kPitch = staged_pitch(kQuantizeHere ? kRankK : kStageK);
-constexpr int kTokenBytes = kInt8 ? round_up(kIn, kPieceValues) : kIn * sizeof(Value);
+constexpr int kStageBytes = kTerms * kTokens * kPitch;
+
+using Tokens = TokenStream<kStageK, kThreads, kIn % (kRanks * kStageK) == 0>;
+constexpr bool kMoreTokens = !kQuantizeHere && kSteps > 1;
 
 using Partials = PartialSums<kRanks, kWarpsK, kCells>;
 // Another block's sums may arrive while the ring is in use, so only a lone block can share the two.
 constexpr bool kReuseRing = kRanks == 1 && sizeof(Partials) > 8192;
-constexpr int kRingBytes = kSlots * kTokens * kPitch;
+constexpr int kRingBytes = kSlots * kStageBytes;
 constexpr int kWorkingBytes =
     kReuseRing ? greater(kRingBytes, sizeof(Partials)) : kRingBytes + sizeof(Partials);
-
-using TokenCopier =
-    BoxCopier<kTokens, kStageK * sizeof(Staged), kTokenBytes, kPitch, 64 * sizeof(Staged), kThreads>;
 
 struct Shared {
   alignas(16) u8 bytes[kWorkingBytes];
   FeatureTerms terms[kFeatures];
   float token_factors[32], maxima[32];
 
-  DEVICE u8* stage(u32 step) { return bytes + step % kSlots * kTokens * kPitch; }
+  DEVICE u8* stage(u32 step) { return bytes + step % kSlots * kStageBytes; }
   DEVICE Partials& partials() { return at<Partials>(bytes + (kReuseRing ? 0 : kRingBytes)); }
 };
-static_assert(sizeof(Shared) <= kSharedBytes && kFeatures <= kThreads && kTokens <= 32 &&
-              kAhead > 0);
+static_assert(sizeof(Shared) <= kSharedBytes && kFeatures <= kThreads && kTokens <= 32);
 static_assert(!kQuantizeHere || kRanks == 1);
 
 // The part of the product that falls to this block.
@@ -101,23 +99,20 @@ extern "C" __global__ void CLUSTER __launch_bounds__(kThreads, kResidentBlocks)
   // Addresses are worked out while the previous kernel still runs.
   WeightStream weights(weight, share.first_feature + 16 * first_tile,
                        share.k_begin + part * kSlabK);
-  const TokenCopier tokens(
-      operands.x + u64(share.first_token) * kTokenBytes + share.k_begin * sizeof(Staged),
-      share.tokens, (share.k_end - share.k_begin) * int(sizeof(Staged)));
-  auto fetch_tokens = [&](int step) {
-    if (!kQuantizeHere && step < kSteps)
-      tokens.copy(shared.stage(step), step * kStageK * sizeof(Staged));
-    commit_copies();
-  };
-  if (share.first_token == 0)
-    prefetch_weights<kFeatures, kThreads>(weight, share.first_feature, share.k_begin, share.k_end);
+  Tokens tokens(operands.x, share.first_token, share.tokens, share.k_begin, share.k_end);
+  int lane_offset = threadIdx.x % 32 / 4 % kTokens * kPitch +
+                    staged_offset(part * kSlabK + first_input(threadIdx.x % 4, 0));
+  pin(lane_offset);
+  if (kPrefetchK > 0 && share.first_token == 0) {
+    if constexpr (kPrefetchK < kIn) weights.prefetch(share.k_end);
+    else prefetch_weights<kFeatures, kThreads>(weight, share.first_feature, share.k_begin, kIn);
+  }
   shared.partials().open();
   wait_for_previous_kernel();
   let_next_kernel_start();
 
+  if (!kQuantizeHere) tokens.fetch();
   weights.fetch(share.k_end);
-#pragma unroll
-  for (int step = 0; step < kAhead; step++) fetch_tokens(step);
   StoredTerms terms = {};
   float token_factor = 0;
   if (threadIdx.x < kFeatures) terms.load(weight, share.first_feature + threadIdx.x);
@@ -132,15 +127,18 @@ extern "C" __global__ void CLUSTER __launch_bounds__(kThreads, kResidentBlocks)
   WarpProduct product;
 #pragma unroll 1
   for (int step = 0; step < kSteps; step++) {
+    if (!kQuantizeHere) tokens.arrange(shared.stage(step));
     product.take(weights.fetched);
     if (kSteps > 1) weights.fetch(share.k_end);
-    wait_for_copies<kAhead - 1>();
+    if (kMoreTokens && Tokens::kAhead) tokens.fetch();
+    // This also keeps the loads ahead of the product. ptxas would sink them, at a cost of a fifth.
     __syncthreads();
-    fetch_tokens(kSteps <= kStages ? kSteps : step + kAhead);
-    const int offset = step * kStageK + part * kSlabK;
-    if (share.k_begin + offset < share.k_end)
-      product.multiply(shared.stage(step) + staged_offset(kQuantizeHere ? offset : part * kSlabK),
-                       kPitch);
+    // Past the last input the tokens are zeros, and the code is faster without a branch.
+    if (kRankK % kStageK == 0 || step * kStageK + part * kSlabK < kRankK)
+      product.multiply(
+          shared.stage(step) + lane_offset + (kQuantizeHere ? step * staged_offset(kStageK) : 0),
+          kPitch);
+    if (kMoreTokens && !Tokens::kAhead) tokens.fetch();
   }
 
   if (kReuseRing) __syncthreads();

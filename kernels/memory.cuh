@@ -45,9 +45,10 @@ struct CodePiece {
   Words loaded;
   u32 overhang, skew;  // a fifth word, and the bytes by which the first starts early
 
+  template <bool kWholeLine = true>
   DEVICE void load(const Weight& weight, const u8* global) {
     if constexpr (kAligned) {
-      loaded = load_streaming(global);
+      loaded = load_streaming<kWholeLine>(global);
     } else {
       const u8* end = weight.codes + u64(kBases) * weight.features * kRowBytes;
       if (global + 20 <= end) {
@@ -84,40 +85,6 @@ DEVICE void copy_piece(u8* shared, const u8* global, int left) {
     at<Words>(shared) = load_piece<kPitch>(global, left);
   }
 }
-
-// Copies boxes of kRows x kBytes from a matrix whose rows are kPitch bytes apart, and leaves a gap
-// of 16 bytes after every kRun. A thread's pieces lie at constant distances from its first.
-template <int kRows, int kBytes, int kPitch, int kSharedPitch, int kRun, int kThreads>
-struct BoxCopier {
-  static constexpr int kAcross = gcd(kBytes / 16, kThreads), kDown = kThreads / kAcross;
-  static_assert(16 * kAcross % kRun == 0);
-  DEVICE static constexpr int padded(int column) { return column + column / kRun * 16; }
-
-  const u8* global;
-  int shared_offset, rows_left, bytes_left;
-
-  // The part of the matrix to copy from has `rows` x `bytes`. Rows past it arrive as zeros.
-  DEVICE BoxCopier(const u8* corner, int rows, int bytes) {
-    const int row = threadIdx.x / kAcross, column = threadIdx.x % kAcross * 16;
-    global = corner + u64(row) * kPitch + column;
-    shared_offset = row * kSharedPitch + padded(column);
-    rows_left = rows - row;
-    bytes_left = bytes - column;
-    pin(global), pin(shared_offset), pin(rows_left), pin(bytes_left);
-  }
-
-  DEVICE void copy(u8* shared, int first_byte) const {
-#pragma unroll
-    for (int row = 0; row < kRows; row += kDown) {
-      if (row + kDown > kRows && row + threadIdx.x / kAcross >= kRows) break;
-#pragma unroll
-      for (int column = 0; column < kBytes; column += 16 * kAcross)
-        copy_piece<kPitch>(shared + shared_offset + row * kSharedPitch + padded(column),
-                           global + first_byte + (u64(row) * kPitch + column),
-                           row < rows_left ? bytes_left - first_byte - column : 0);
-    }
-  }
-};
 
 // Calls visit(index) for each index below kCount, with the indices dealt out to the block's
 // threads.

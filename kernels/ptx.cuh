@@ -13,6 +13,7 @@ DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 // Stops the compiler from moving the work on a value past this point, in either direction.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 template <class T> DEVICE void pin(const T*& global) {
   asm volatile("" : "+l"(global)::"memory");
@@ -71,13 +72,21 @@ DEVICE void prefetch_to_l2(const void* global, int bytes) {
 #endif
 }
 
+DEVICE void prefetch_line(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 // ---- Loads ----
 
-// For data that is read once. The neighbouring warp wants the rest of the 128-byte line.
-DEVICE Words load_streaming(const void* global) {
+#define LOAD(hint)                                                                 \
+  asm volatile("ld.global.L1::no_allocate" hint ".v4.u32 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(global))
+
+// For data that is read once. kWholeLine says that the rest of its 128 bytes is wanted soon.
+template <bool kWholeLine> DEVICE Words load_streaming(const void* global) {
   Words words;
-  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "l"(global));
+  if constexpr (kWholeLine) LOAD(".L2::128B");
+  else LOAD("");
   return words;
 }
 

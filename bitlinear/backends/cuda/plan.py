@@ -56,4 +56,5 @@ def _can_unpack(problem: Problem) -> bool:
     """cuBLAS must compute the same thing: no int8 rounding, and scales that the dtype can hold."""
     in_range = problem.dtype == torch.bfloat16 or problem.scale_dtype == torch.float16
     plain = problem.activations == "float" and problem.bias_dtype in (None, problem.dtype)
-    return in_range and plain and problem.in_features % 8 == 0
+    # With output rows that are not 16-byte aligned, cuBLAS takes more than twice as long.
+    return in_range and plain and problem.in_features % 8 == problem.out_features % 8 == 0

@@ -81,7 +81,7 @@ def decode(problem: Problem, rows: int, hardware: Hardware) -> Decode:
         features=16 * tiles * warps_n,
         tokens=tokens,
         ranks=ranks,
-        prefetch_k=problem.in_features if _code_bytes(problem) < 3e6 else 0,
+        prefetch_k=_decode_prefetch_k(problem, warps_k, here),
         resident_blocks=2 if warps_n * warps_k <= 8 and fits_128_registers else 1,
         tiles=tiles,
         warps_k=warps_k,
@@ -100,6 +100,13 @@ def quantizes_here(problem: Problem, rows: int) -> bool:
 
 def _decode_tokens(rows: int) -> int:
     return min(max(_power_of_two(rows), 4), DECODE_ROWS)
+
+
+def _decode_prefetch_k(problem: Problem, warps_k: int, here: bool) -> int:
+    """All of a small weight, or else the first stage. More delays the kernel that still runs."""
+    if _code_bytes(problem) < (5e6 if here else 2e6):
+        return problem.in_features
+    return SLAB * warps_k if problem.bases <= 2 else 0
 
 
 def _decode_ranks(problem: Problem, processors: int) -> int:

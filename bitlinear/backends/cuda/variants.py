@@ -138,7 +138,6 @@ class Decode(Tiled):
     tiles: int  # of 16 features, for each warp
     warps_k: int
     quantize_here: bool
-    stages: int = 2
 
     @property
     def warps(self) -> int:
@@ -152,10 +151,11 @@ class Decode(Tiled):
 
     def shared_bytes(self, problem: Problem) -> int:
         stage_k, rank_k = SLAB * self.warps_k, self.rank_k(problem)
-        slots = 1 if self.quantize_here else min(self.stages, ceil_div(rank_k, stage_k))
-        size = 1 if problem.activations == "int8" else problem.dtype.itemsize
+        slots = 1 if self.quantize_here else min(2, ceil_div(rank_k, stage_k))
+        size = 1 if problem.activations == "int8" else 2
+        terms = 3 if problem.activations == "float" and problem.dtype == torch.float32 else 1
         pitch = (rank_k if self.quantize_here else stage_k) // 64 * (64 * size + 16) + 64
-        inputs = slots * self.tokens * pitch
+        inputs = slots * terms * self.tokens * pitch
         cells = self.features // 16 * ceil_div(self.tokens, 8)
         partials = self._partial_sum_bytes(self.warps_k, cells)
         reuses_ring = self.ranks == 1 and partials > 8192

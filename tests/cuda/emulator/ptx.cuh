@@ -44,7 +44,10 @@ inline void prefetch_to_l2(const void* global, int bytes) {
   require(u64(global) % 16 == 0 && bytes % 16 == 0, "prefetch alignment");
 }
 
-inline Words load_streaming(const void* global) {
+inline void prefetch_line(const void*) {}
+
+template <bool kWholeLine>
+Words load_streaming(const void* global) {
   require(u64(global) % 16 == 0, "load alignment");
   return at<Words>(global);
 }
