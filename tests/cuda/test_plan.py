@@ -58,6 +58,7 @@ def test_every_plan_can_launch(settings, rows, hardware, may_unpack):
         (problem(4096, 4096), 2048, "prefill"),
         (problem(4096, 4096, 3, 64), 128, "prefill"),
         (problem(4096, 4096, 3, 64), 8192, "unpack"),
+        (problem(4092, 4096, 3, 64), 8192, "prefill"),
         (problem(4096, 4096, 3, 64, dtype=HALF, scale=FLOAT), 8192, "prefill"),
         (problem(4096, 4096, 3, 64, bias=FLOAT, dtype=BFLOAT), 8192, "prefill"),
         (problem(4096, 4096, dtype=FLOAT), 2048, "decode"),

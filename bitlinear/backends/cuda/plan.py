@@ -19,7 +19,7 @@ def plan(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> V
         return tiling.vector(problem, hardware)
     if _suits_decode(problem, rows, hardware):
         return tiling.decode(problem, rows, hardware)
-    may_unpack = may_unpack and _can_unpack(problem)
+    may_unpack = may_unpack and can_unpack(problem)
     if not hardware.is_hopper:
         # Unpacking takes about as long as 200 rows, and mma.sync is a third behind cuBLAS.
         unpacks = may_unpack and rows * problem.bases >= 400
@@ -52,7 +52,7 @@ def _suits_decode(problem: Problem, rows: int, hardware: Hardware) -> bool:
     return rows <= tiling.DECODE_ROWS
 
 
-def _can_unpack(problem: Problem) -> bool:
+def can_unpack(problem: Problem) -> bool:
     """cuBLAS must compute the same thing: no int8 rounding, and scales that the dtype can hold."""
     in_range = problem.dtype == torch.bfloat16 or problem.scale_dtype == torch.float16
     plain = problem.activations == "float" and problem.bias_dtype in (None, problem.dtype)

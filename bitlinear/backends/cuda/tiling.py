@@ -46,11 +46,16 @@ def vector(problem: Problem, hardware: Hardware) -> Vector:
 
 
 def decode(problem: Problem, rows: int, hardware: Hardware) -> Decode:
-    """Aims at one block on each multiprocessor."""
-    tokens, slabs, here = _decode_tokens(rows), _slabs(problem), quantizes_here(problem, rows)
-    row_blocks = min(_power_of_two(ceil_div(rows, tokens)), 16)
-    processors = max(hardware.multiprocessors // row_blocks, 1)
-    ranks = _decode_ranks(problem, processors) if hardware.is_hopper and not here else 1
+    here = quantizes_here(problem, rows)
+    splits = hardware.is_hopper and not here
+    ranks = _decode_ranks(problem, _decode_processors(rows, hardware)) if splits else 1
+    return decode_tile(problem, rows, hardware, ranks, here)
+
+
+def decode_tile(problem: Problem, rows: int, hardware: Hardware, ranks: int, here: bool) -> Decode:
+    """Aims at one block on each multiprocessor. `here` is whether each rounds its own tokens."""
+    tokens, slabs = _decode_tokens(rows), _slabs(problem)
+    processors = _decode_processors(rows, hardware)
     # Clusters of more than two cannot use every multiprocessor.
     clusters = max((processors if ranks <= 2 else processors * 10 // 11) // ranks, 1)
 
@@ -100,6 +105,12 @@ def quantizes_here(problem: Problem, rows: int) -> bool:
 
 def _decode_tokens(rows: int) -> int:
     return min(max(_power_of_two(rows), 4), DECODE_ROWS)
+
+
+def _decode_processors(rows: int, hardware: Hardware) -> int:
+    """The multiprocessors for each tile of tokens."""
+    row_blocks = min(_power_of_two(ceil_div(rows, DECODE_ROWS)), 16)
+    return max(hardware.multiprocessors // row_blocks, 1)
 
 
 def _decode_prefetch_k(problem: Problem, warps_k: int, here: bool) -> int:

@@ -1,0 +1,173 @@
+"""Time the planner's choice of kernel beside its rivals, and print how far behind the best it is.
+
+    python scripts/sweep_kernels.py --shapes 640x2560 3200x8640 --rows 4 32 512 --formats b1 b3g64
+
+Needs a Hopper GPU. The times serve to rank variants; `bitlinear bench` gives figures to quote.
+"""
+
+import argparse
+import itertools
+import statistics
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from math import prod
+
+import torch
+
+from bitlinear.backends.base import Problem
+from bitlinear.backends.cuda import cost, products, tiling
+from bitlinear.backends.cuda.interface import Device, Hardware
+from bitlinear.backends.cuda.plan import can_unpack, plan
+from bitlinear.backends.cuda.variants import SLAB, Unpack, Variant, round_up
+from bitlinear.benchmark.workloads import LayerFormat, Shape
+from bitlinear.packing import ceil_div
+
+SHAPES = ["576x1536", "1536x576", "640x2560", "3200x8640", "2048x5460", "5460x2048", "128256x2560"]
+ROWS = [1, 2, 4, 8, 16, 24, 32, 64, 128, 256, 512, 2048, 8192]
+FORMATS = ["b1", "b1-int8", "b1g128", "b2g128", "b3g64"]
+PREFILL_RIVALS = 3
+
+
+def rivals(problem: Problem, rows: int, hardware: Hardware) -> list[Variant]:
+    """The planner's choice, then the promising variants of each family."""
+    variants = [plan(problem, rows, hardware, may_unpack=True)]
+    weights = problem.out_features * problem.in_features
+    if rows <= 32 or (rows <= 512 and rows * weights < 2e9):
+        variants += decode_rivals(problem, rows, hardware)
+    if rows > 2:
+        prefills = sorted(
+            tiling.wgmma_prefills(problem, rows, hardware),
+            key=lambda variant: cost.prefill(variant, problem, rows, hardware),
+        )
+        variants += prefills[:PREFILL_RIVALS]
+    if rows >= 128 and can_unpack(problem):
+        variants.append(Unpack())
+    return list(dict.fromkeys(variants))
+
+
+def decode_rivals(problem: Problem, rows: int, hardware: Hardware) -> list[Variant]:
+    slabs = ceil_div(problem.in_features, SLAB)
+    tiles_each = problem.out_features / 16 * ceil_div(rows, 16) / hardware.multiprocessors
+    splits = (1, 2, 4, 5) if tiles_each <= 3 else (1, 2) if tiles_each <= 16 else (1,)
+    variants: list[Variant] = [
+        tiling.decode_tile(problem, rows, hardware, ranks, here=False)
+        for ranks in splits
+        if (ranks - 1) * ceil_div(slabs, ranks) < slabs  # the last rank must have work
+    ]
+    if problem.activations == "int8" and min(rows, 16) * problem.in_features <= 1 << 16:
+        variants.append(tiling.decode_tile(problem, rows, hardware, 1, here=True))
+    return variants
+
+
+class Stopwatch:
+    """Empties the L2 cache before a short graph, which is far quicker than outgrowing the cache.
+
+    Launching the graph adds a little to each time, alike for all variants. Must be made and used
+    on a stream other than the default one.
+    """
+
+    def __init__(self, gpu: Device) -> None:
+        self.gpu = gpu
+        trits = torch.randint(3, (4, 1 << 24), dtype=torch.uint8, device="cuda")
+        self.codes = (trits[0] | trits[1] << 2 | trits[2] << 4 | trits[3] << 6).repeat(128)
+        self.scales = ((torch.rand(1 << 22, device="cuda") + 0.5) / 64).half().repeat(64)
+        self.evictor = torch.ones(1 << 26, device="cuda")
+        self.evictor.sum()
+        # Later graphs take their scratch from this one's pool, which lives as long as it does.
+        self.first_graph = torch.cuda.CUDAGraph()
+        self.first_graph.capture_begin()
+        self.evictor.sum()
+        self.first_graph.capture_end()
+
+    def microseconds(self, problem: Problem, rows: int, variants: list[Variant]) -> list[float]:
+        weights = self._copies(problem, rows)
+        x = torch.randn(rows, problem.in_features, dtype=problem.dtype, device="cuda")
+        out = x.new_empty(rows, problem.out_features)
+        times, results = [], []
+        for variant in variants:
+            product = products.build(variant, problem, self.gpu)
+            product(x, *weights[0], None, out, rows)
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool=self.first_graph.pool())
+            for codes, scales in weights:
+                product(x, codes, scales, None, out, rows)
+            graph.capture_end()
+            out.fill_(torch.nan)
+            times.append(self._replay(graph) / len(weights))
+            results.append(out[-256:].float())
+            if not (results[-1] - results[0]).norm() < 1e-2 * results[0].norm():
+                raise RuntimeError(f"{variant} and {variants[0]} disagree on {problem}")
+        return times
+
+    def _copies(self, problem: Problem, rows: int) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Of the codes and the scales: up to 32, and fewer where a call is long."""
+        codes = (problem.bases, problem.out_features, ceil_div(problem.in_features, 4))
+        scales = (problem.bases, problem.out_features, problem.groups)
+        count = min(max(int(1e11 / (prod(codes) * max(rows, 128))), 2), 32)
+
+        def carve(pool: torch.Tensor, shape: tuple[int, int, int]) -> list[torch.Tensor]:
+            pieces = pool[: count * round_up(prod(shape), 512)].view(count, -1)
+            return [piece[: prod(shape)].view(shape) for piece in pieces]
+
+        return list(zip(carve(self.codes, codes), carve(self.scales, scales), strict=True))
+
+    def _replay(self, graph: torch.cuda.CUDAGraph) -> float:
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(4)]
+        for start, end in events:
+            self.evictor.sum()
+            start.record()
+            graph.replay()
+            end.record()
+        end.synchronize()
+        return 1000 * statistics.median(start.elapsed_time(end) for start, end in events[1:])
+
+
+def problem_of(shape: str, layer_format: str) -> Problem:
+    out_features, in_features = Shape.parse(shape)
+    bases, group_size, activations = LayerFormat.parse(layer_format)
+    dtypes = (torch.bfloat16, torch.float16, None)
+    return Problem(out_features, in_features, bases, group_size, activations, *dtypes)
+
+
+def summary(label: str, gaps: list[float]) -> str:
+    return (
+        f"{sum(gap > 1.1 for gap in gaps)} of {len(gaps)} cases are over 10% behind {label}; "
+        f"geometric mean {statistics.geometric_mean(gaps):.3f}, worst {max(gaps):.2f}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="OUTxIN")
+    parser.add_argument("--rows", nargs="+", type=int, default=ROWS)
+    parser.add_argument("--formats", nargs="+", default=FORMATS)
+    args = parser.parse_args()
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability(0) != (9, 0):
+        sys.exit("the sweep needs a Hopper GPU")
+    from bitlinear.backends.cuda.runtime import Gpu  # imports CuPy
+
+    torch.cuda.set_stream(torch.cuda.Stream())
+    gpu = Gpu(0)
+    stopwatch = Stopwatch(gpu)
+    behind_any, behind_others = [], []
+    for shape, layer_format, rows in itertools.product(args.shapes, args.formats, args.rows):
+        problem = problem_of(shape, layer_format)
+        variants = rivals(problem, rows, gpu.hardware)
+        kernels = {kernel for each in variants for kernel in products.kernels_of(each, problem)}
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(gpu.load, kernels))
+        times = dict(zip(variants, stopwatch.microseconds(problem, rows, variants), strict=True))
+        chosen, best = variants[0], min(times, key=times.__getitem__)
+        others = [time for variant, time in times.items() if variant.family != chosen.family]
+        behind_any.append(times[chosen] / times[best])
+        behind_others.append(times[chosen] / min([times[chosen], *others]))
+        case = f"{shape:>12} {layer_format:8}{rows:5} {chosen.family:8}{times[chosen]:9.2f} us"
+        print(case if best == chosen else f"{case}, {behind_any[-1]:.2f} times {best}", flush=True)
+    print(summary("the best variant", behind_any))
+    print(summary("another family", behind_others))
+
+
+if __name__ == "__main__":
+    main()
