@@ -114,6 +114,14 @@ def test_a_compile_error_carries_the_log():
         compiler.compile_source("int x = nonsense;", "sm_80")
 
 
+def test_an_empty_log_overwrites_no_shared_object(monkeypatch):
+    """Python keeps one object for each single byte, such as the space that pads our headers."""
+    monkeypatch.setattr(compiler, "_OPTIONS", ())
+    assert compiler.compile_source('extern "C" __global__ void empty() {}', "sm_80").log == ""
+    every_byte = bytes(range(256))
+    assert all(every_byte[value : value + 1][0] == value for value in range(256))
+
+
 def test_show_kernel_prints_registers_and_ptx():
     script = Path(__file__).parents[2] / "scripts" / "show_kernel.py"
     command = [sys.executable, script, "2560x2560", "--rows", "128", "--ptx"]

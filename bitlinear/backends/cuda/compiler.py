@@ -55,12 +55,13 @@ def compile_source(source: str, arch: str) -> Compiled:
 
     def read(what: str) -> bytes:
         _, size = getattr(nvrtc, f"nvrtcGet{what}Size")(program)
-        buffer = b" " * size
+        # Not bytes: those of length one are shared by the whole interpreter, and NVRTC writes here.
+        buffer = bytearray(size)
         getattr(nvrtc, f"nvrtcGet{what}")(program, buffer)
-        return buffer
+        return bytes(buffer)
 
     try:
-        options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={arch}")]
+        options = [option.encode() for option in _options(arch)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = read("ProgramLog").decode(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
@@ -104,6 +105,12 @@ def cubin_file(source: str, arch: str) -> Iterator[Path]:
             yield path
     else:
         yield path
+
+
+def _options(arch: str) -> list[str]:
+    # NVRTC's own cache would double ours, and a hit leaves the registers out of the log.
+    has_own_cache = tuple(map(int, nvrtc_version().split("."))) >= (12, 9)
+    return [*_OPTIONS, f"--gpu-architecture={arch}", *["--no-cache"] * has_own_cache]
 
 
 @cache
