@@ -56,6 +56,8 @@ def test_every_plan_can_launch(settings, rows, hardware, may_unpack):
         (problem(4096, 4096), 1, "vector"),
         (problem(4096, 4096), 16, "decode"),
         (problem(4096, 4096), 2048, "prefill"),
+        (problem(1024, 4096, 3, 64), 32, "decode"),
+        (problem(14336, 4096, 3, 64), 32, "prefill"),
         (problem(4096, 4096, 3, 64), 128, "prefill"),
         (problem(4096, 4096, 3, 64), 8192, "unpack"),
         (problem(4092, 4096, 3, 64), 8192, "prefill"),

@@ -30,7 +30,9 @@ def prefill(variant: Prefill, problem: Problem, rows: int, hardware: Hardware) -
         total += 0.367 + 1.99e-4 * outputs * (1 - 1 / ranks)
     if problem.activations == "int8":
         total += 0.906 + 2.75e-7 * rows * problem.in_features
-    return total
+    # Large clusters seem to share multiprocessors, where they can, while others are still idle.
+    doubles_up = ranks > 4 and variant.resident_blocks > 1 and 2 * blocks > hardware.multiprocessors
+    return total * (1.2 if doubles_up and crowded == 1 else 1)
 
 
 def unpacking_wins(problem: Problem, rows: int, prefill_time: float) -> bool:

@@ -36,8 +36,9 @@ def _suits_decode(problem: Problem, rows: int, hardware: Hardware) -> bool:
     if problem.dtype == torch.float32 or problem.in_features >= _LONGEST_INT32_SUM:
         return True
     one_launch = tiling.quantizes_here(problem, rows)
-    multiplications = (1 << (rows - 1).bit_length()) * problem.out_features * problem.in_features
-    if rows <= 128 and multiplications <= _TINY_PRODUCT * (2.2 if one_launch else 1):
+    weights = problem.out_features * problem.in_features
+    multiplications = (1 << (rows - 1).bit_length()) * weights
+    if (one_launch or rows <= 64) and multiplications <= _TINY_PRODUCT * (3 if one_launch else 1):
         return True
     # The prefill kernel would first need a padded copy of the input.
     ragged = problem.in_features % 8 and problem.activations == "float"
@@ -49,7 +50,9 @@ def _suits_decode(problem: Problem, rows: int, hardware: Hardware) -> bool:
     integer = Prefill.operand(problem) == torch.int8
     if integer and rows > 8 and problem.in_features <= 16384 and not one_launch:
         return False
-    return rows <= tiling.DECODE_ROWS
+    # Up to these sizes, decoding the weights twice costs less than the prefill kernel's start.
+    twice = problem.activations == "float" and weights <= (5e6 if problem.bases == 1 else 1.7e7)
+    return rows <= tiling.DECODE_ROWS * (2 if twice else 1)
 
 
 def can_unpack(problem: Problem) -> bool:

@@ -48,16 +48,14 @@ def vector(problem: Problem, hardware: Hardware) -> Vector:
 def decode(problem: Problem, rows: int, hardware: Hardware) -> Decode:
     here = quantizes_here(problem, rows)
     splits = hardware.is_hopper and not here
-    ranks = _decode_ranks(problem, _decode_processors(rows, hardware)) if splits else 1
+    ranks = _decode_ranks(problem, rows, hardware) if splits else 1
     return decode_tile(problem, rows, hardware, ranks, here)
 
 
 def decode_tile(problem: Problem, rows: int, hardware: Hardware, ranks: int, here: bool) -> Decode:
     """Aims at one block on each multiprocessor. `here` is whether each rounds its own tokens."""
     tokens, slabs = _decode_tokens(rows), _slabs(problem)
-    processors = _decode_processors(rows, hardware)
-    # Clusters of more than two cannot use every multiprocessor.
-    clusters = max((processors if ranks <= 2 else processors * 10 // 11) // ranks, 1)
+    clusters = _clusters(_decode_processors(rows, hardware), ranks)
 
     all_tiles = ceil_div(problem.out_features, 16)
     block_tiles = _even_share(ceil_div(all_tiles, clusters), 8 if problem.bases == 2 else 16)
@@ -100,7 +98,7 @@ def decode_tile(problem: Problem, rows: int, hardware: Hardware, ranks: int, her
 def quantizes_here(problem: Problem, rows: int) -> bool:
     """Whether rounding the tokens in every block costs less than a second launch."""
     values = _decode_tokens(rows) * problem.in_features
-    return problem.activations == "int8" and values <= 1 << 15 and rows <= 128
+    return problem.activations == "int8" and values <= 40_000 and rows <= 128
 
 
 def _decode_tokens(rows: int) -> int:
@@ -120,15 +118,29 @@ def _decode_prefetch_k(problem: Problem, warps_k: int, here: bool) -> int:
     return SLAB * warps_k if problem.bases <= 2 else 0
 
 
-def _decode_ranks(problem: Problem, processors: int) -> int:
+def _decode_ranks(problem: Problem, rows: int, hardware: Hardware) -> int:
     """Every block reads all tokens over its inputs, so narrow layers split those in a cluster."""
-    slabs, tiles_each = _slabs(problem), ceil_div(problem.out_features, 16) / processors
+    slabs, tiles = _slabs(problem), ceil_div(problem.out_features, 16)
+    processors = _decode_processors(rows, hardware)
     light = problem.bases == 1 and problem.dtype != torch.float32
-    if slabs < 6 or tiles_each > (7 if light else 4):
+    if slabs < 6 or tiles > (7 if light else 4) * processors:
         return 1
-    if tiles_each > 1.5:
+    if tiles > 1.5 * processors:
         return 2
-    return 5 if slabs % 5 == 0 else 4 if slabs > 12 else 2
+    if slabs % 5 == 0:
+        return 5
+
+    def block_work(ranks: int) -> float:
+        """Staging eight tokens takes about as long as a tile of one base."""
+        base_tiles = problem.bases * ceil_div(tiles, _clusters(processors, ranks))
+        return (base_tiles + _decode_tokens(rows) / 8) * ceil_div(slabs, ranks)
+
+    return 4 if slabs > 12 and block_work(4) < block_work(2) else 2
+
+
+def _clusters(processors: int, ranks: int) -> int:
+    """Clusters of more than two cannot use every multiprocessor."""
+    return max((processors if ranks <= 2 else processors * 10 // 11) // ranks, 1)
 
 
 def wgmma_prefills(problem: Problem, rows: int, hardware: Hardware) -> Iterator[Prefill]:
