@@ -63,6 +63,8 @@ def decode_tile(problem: Problem, rows: int, hardware: Hardware, ranks: int, her
         block_tiles = _power_of_two(block_tiles)
     elif ranks == 5 and slabs == 2 * ranks:  # such short blocks do better small, and stacked
         block_tiles = min(block_tiles, 4)
+    if problem.dtype == torch.float32 and problem.activations == "float" and tokens > 8:
+        block_tiles = max(block_tiles, 2)  # one warp's registers cannot stage so many tokens
     # Two tiles a warp halve the reads of the tokens, where registers allow.
     sixteen_bit = problem.dtype != torch.float32
     paired = block_tiles >= 8 if problem.bases == 1 else problem.bases == 2 and ranks == 5
