@@ -9,7 +9,6 @@ import argparse
 import itertools
 import statistics
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from math import prod
 
 import torch
@@ -20,7 +19,7 @@ from bitlinear.backends.cuda.interface import Device, Hardware
 from bitlinear.backends.cuda.plan import can_unpack, plan
 from bitlinear.backends.cuda.variants import SLAB, Unpack, Variant, round_up
 from bitlinear.benchmark.workloads import LayerFormat, Shape
-from bitlinear.packing import ceil_div
+from bitlinear.packing import ceil_div, pack_trits
 
 SHAPES = ["576x1536", "1536x576", "640x2560", "3200x8640", "2048x5460", "5460x2048", "128256x2560"]
 ROWS = [1, 2, 4, 8, 16, 24, 32, 64, 128, 256, 512, 2048, 8192]
@@ -68,8 +67,8 @@ class Stopwatch:
 
     def __init__(self, gpu: Device) -> None:
         self.gpu = gpu
-        trits = torch.randint(3, (4, 1 << 24), dtype=torch.uint8, device="cuda")
-        self.codes = (trits[0] | trits[1] << 2 | trits[2] << 4 | trits[3] << 6).repeat(128)
+        trits = torch.randint(-1, 2, (1, 1 << 13, 1 << 13), dtype=torch.int8, device="cuda")
+        self.codes = pack_trits(trits).flatten().repeat(128)
         self.scales = ((torch.rand(1 << 22, device="cuda") + 0.5) / 64).half().repeat(64)
         self.evictor = torch.ones(1 << 26, device="cuda")
         self.evictor.sum()
@@ -155,9 +154,7 @@ def main() -> None:
     for shape, layer_format, rows in itertools.product(args.shapes, args.formats, args.rows):
         problem = problem_of(shape, layer_format)
         variants = rivals(problem, rows, gpu.hardware)
-        kernels = {kernel for each in variants for kernel in products.kernels_of(each, problem)}
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(gpu.load, kernels))
+        gpu.load_ahead(kernel for each in variants for kernel in products.kernels_of(each, problem))
         times = dict(zip(variants, stopwatch.microseconds(problem, rows, variants), strict=True))
         chosen, best = variants[0], min(times, key=times.__getitem__)
         others = [time for variant, time in times.items() if variant.family != chosen.family]

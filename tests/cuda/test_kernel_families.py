@@ -1,7 +1,6 @@
 """Each kernel family, forced, against float64."""
 
 import itertools
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -52,9 +51,7 @@ def test_emulated_formats_and_tile_edges(emulated, family, seed):
 def test_formats_and_tile_edges(real, family):
     drawn = [random_settings(family, seed) for seed in range(12 if family == "unpack" else 48)]
     drawn = [each for each in drawn if real.gpu.hardware.is_hopper or not needs_hopper(each[0])]
-    kernels = {kernel for each in drawn for kernel in products.kernels_of(*each[:2])}
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(real.gpu.load, kernels))
+    real.gpu.load_ahead(kernel for each in drawn for kernel in products.kernels_of(*each[:2]))
     for each in drawn:
         check_settings(real, *each)
 

@@ -17,9 +17,7 @@ ROWS = (1, 2, 7, 9, 16, 17, 33, 129, 257, 700, 2049)
 
 def compile_ahead(real, settings, row_counts):
     variants = {plan(settings, rows, real.gpu.hardware, True) for rows in row_counts}
-    kernels = {kernel for each in variants for kernel in products.kernels_of(each, settings)}
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(real.gpu.load, kernels))
+    real.gpu.load_ahead(k for each in variants for k in products.kernels_of(each, settings))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """10,000 random products on each backend and device, every output against float64."""
 
 import random
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -78,14 +77,12 @@ def compile_ahead(problems):
 
     torch.zeros(1, device="cuda")
     gpu = Gpu(0)
-    kernels = {
+    gpu.load_ahead(
         kernel
         for problem, rows in problems
         for may_unpack in (False, True)
         for kernel in products.kernels_of(plan(problem, rows, gpu.hardware, may_unpack), problem)
-    }
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(gpu.load, kernels))
+    )
 
 
 @pytest.mark.parametrize("batch", range(BATCHES))

@@ -3,6 +3,8 @@
 import ctypes
 import struct
 import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from typing import Any
 
@@ -42,6 +44,11 @@ class Gpu:
             self._functions.setdefault(kernel, (function, handle))
         overlap = self.hardware.capability >= (9, 0)
         return Launcher(self.index, kernel, self._functions[kernel][1], overlap)
+
+    def load_ahead(self, kernels: Iterable[Kernel]) -> None:
+        """Compile on several cores, so that `load` finds them all ready."""
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self.load, set(kernels)))
 
     def tensor_map(self, address: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
         return _tensor_map(self.index, address, rows, row_bytes, box_rows)
