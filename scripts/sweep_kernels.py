@@ -16,8 +16,8 @@ import torch
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda import cost, products, tiling
 from bitlinear.backends.cuda.interface import Device, Hardware
-from bitlinear.backends.cuda.plan import can_unpack, plan
-from bitlinear.backends.cuda.variants import SLAB, Unpack, Variant, round_up
+from bitlinear.backends.cuda.plan import candidates, plan
+from bitlinear.backends.cuda.variants import Variant, round_up
 from bitlinear.benchmark.workloads import LayerFormat, Shape
 from bitlinear.packing import ceil_div, pack_trits
 
@@ -28,34 +28,17 @@ PREFILL_RIVALS = 3
 
 
 def rivals(problem: Problem, rows: int, hardware: Hardware) -> list[Variant]:
-    """The planner's choice, then the promising variants of each family."""
+    """The planner's choice, then its other candidates, less the unpromising prefill tiles."""
+    others = sorted(
+        candidates(problem, rows, hardware, may_unpack=True),
+        key=lambda variant: cost.microseconds(variant, problem, rows, hardware),
+    )
+    unpromising = [variant for variant in others if variant.family == "prefill"][PREFILL_RIVALS:]
     variants = [plan(problem, rows, hardware, may_unpack=True)]
-    weights = problem.out_features * problem.in_features
-    if rows <= 32 or (rows <= 512 and rows * weights < 2e9):
-        variants += decode_rivals(problem, rows, hardware)
-    if rows > 2:
-        prefills = sorted(
-            tiling.wgmma_prefills(problem, rows, hardware),
-            key=lambda variant: cost.prefill(variant, problem, rows, hardware),
-        )
-        variants += prefills[:PREFILL_RIVALS]
-    if rows >= 128 and can_unpack(problem):
-        variants.append(Unpack())
+    variants += [variant for variant in others if variant not in unpromising]
+    if rows == 1 and problem.out_features >= tiling.FEWEST_VECTOR_FEATURES:
+        variants.append(tiling.vector(problem, hardware))
     return list(dict.fromkeys(variants))
-
-
-def decode_rivals(problem: Problem, rows: int, hardware: Hardware) -> list[Variant]:
-    slabs = ceil_div(problem.in_features, SLAB)
-    tiles_each = problem.out_features / 16 * ceil_div(rows, 16) / hardware.multiprocessors
-    splits = (1, 2, 4, 5) if tiles_each <= 3 else (1, 2) if tiles_each <= 16 else (1,)
-    variants: list[Variant] = [
-        tiling.decode_tile(problem, rows, hardware, ranks, here=False)
-        for ranks in splits
-        if (ranks - 1) * ceil_div(slabs, ranks) < slabs  # the last rank must have work
-    ]
-    if problem.activations == "int8" and min(rows, 16) * problem.in_features <= 1 << 16:
-        variants.append(tiling.decode_tile(problem, rows, hardware, 1, here=True))
-    return variants
 
 
 class Stopwatch:

@@ -58,7 +58,9 @@ def test_missing_cupy(healthy):
         installation.check_device(torch.device("cuda", 0))
 
 
-def test_launch_uses_the_context_and_stream_of_the_layers_gpu(monkeypatch):
+@pytest.fixture
+def runtime(monkeypatch):
+    """The module on a mock of the driver, with GPU 0 current."""
     driver = mock.MagicMock()
     ok = driver.CUresult.CUDA_SUCCESS
     driver.cuDeviceGet = lambda index: (ok, index)
@@ -71,10 +73,14 @@ def test_launch_uses_the_context_and_stream_of_the_layers_gpu(monkeypatch):
         spec.loader.exec_module(runtime)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda i: 100 + i, raising=False)
+    return runtime
 
-    runtime.Launcher(1, Kernel("kernel", "", 32, 0, "Q"), "handle", overlap=False)(7, 1234)
 
-    calls = [call for call in driver.mock_calls if call[0].startswith("cu")]
+def test_launch_uses_the_context_and_stream_of_the_layers_gpu(runtime):
+    kernel = Kernel("kernel", "", 32, 0, "Q")
+    runtime.Launcher(1, kernel, "handle", False, runtime.Spread())(7, 1234)
+
+    calls = [call for call in runtime.driver.mock_calls if call[0].startswith("cu")]
     assert [call[0] for call in calls] == [
         "cuCtxPushCurrent",
         "cuLaunchKernelEx",
@@ -82,3 +88,11 @@ def test_launch_uses_the_context_and_stream_of_the_layers_gpu(monkeypatch):
     ]
     assert calls[0].args == ("context 1",)
     assert (calls[1].args[0].hStream, calls[1].args[0].gridDimX) == (101, 7)
+
+
+def test_only_launches_that_fit_claim_a_multiprocessor_for_each_block(runtime):
+    kernel = Kernel("kernel", "", 32, 500, "Q")
+    launch = runtime.Launcher(0, kernel, "handle", False, runtime.Spread(110, 120_000))
+    for blocks, shared_bytes in ((110, 120_000), (115, 500), (5, 120_000)):
+        launch(blocks, 1234)
+        assert runtime.driver.cuLaunchKernelEx.call_args.args[0].sharedMemBytes == shared_bytes

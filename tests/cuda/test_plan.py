@@ -54,6 +54,8 @@ def test_every_plan_can_launch(settings, rows, hardware, may_unpack):
     ("settings", "rows", "family"),
     [
         (problem(4096, 4096), 1, "vector"),
+        (problem(576, 1536), 1, "decode"),
+        (problem(576, 1536, dtype=FLOAT), 1, "vector"),
         (problem(4096, 4096), 16, "decode"),
         (problem(4096, 4096), 2048, "prefill"),
         (problem(1024, 4096, 3, 64), 32, "decode"),
@@ -87,3 +89,7 @@ def test_planned_product_on_the_emulator(emulated, activations):
         out = x.new_full((rows, 70), float("nan"))
         product(x, case.packed.data, case.packed.scales, case.bias, out, rows)
         case.check(x, out)
+
+
+def test_lone_blocks_match_what_the_driver_counts_on_an_h100():
+    assert [H100.lone_blocks(ranks) for ranks in (1, 2, 4, 5, 7)] == [132, 132, 120, 110, 105]

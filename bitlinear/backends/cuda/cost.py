@@ -1,66 +1,114 @@
-"""Rough run times in microseconds, good enough to rank the variants for many rows.
+"""Rough run times in microseconds, good enough to rank the variants of a call.
 
-The constants were fitted to about 1,500 timings on an H100, weighted towards the variants that win.
-They describe the kernels, and no particular shape.
+The constants were fitted together, to about 15,000 timings of 28 shapes on an H100, so that the
+variant with the least estimate loses little to the fastest. They describe the kernels, and no
+particular shape.
 """
 
 import torch
 
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda.interface import Hardware
-from bitlinear.backends.cuda.variants import SLAB, Prefill, scale_comes_last
+from bitlinear.backends.cuda.variants import SLAB, Decode, Prefill, Tiled, Variant, scale_comes_last
 from bitlinear.packing import ceil_div
 
-_GROUP_MULTIPROCESSORS = 18  # a cluster must lie within one such group
+
+def microseconds(variant: Variant, problem: Problem, rows: int, hardware: Hardware) -> float:
+    if not isinstance(variant, (Decode, Prefill)):
+        return _unpack_and_matmul(problem, rows)
+    stacked, together, waves = _occupancy(variant, problem, rows, hardware)
+    if isinstance(variant, Decode):
+        product = _decode(variant, problem, stacked, together, waves)
+    else:
+        product = _prefill(variant, problem, stacked, together, waves)
+    return _input_pass(variant, problem, rows) + product + 0.0402 * variant.ranks
 
 
-def prefill(variant: Prefill, problem: Problem, rows: int, hardware: Hardware) -> float:
-    blocks, ranks = variant.blocks(problem.out_features, rows), variant.ranks
-    stacked = ceil_div(blocks, hardware.multiprocessors)  # blocks on the busiest multiprocessor
+def _occupancy(
+    variant: Tiled, problem: Problem, rows: int, hardware: Hardware
+) -> tuple[int, int, float]:
+    """For the busiest multiprocessor: its blocks, those that run at once, and their turns."""
+    blocks = variant.blocks(problem.out_features, rows)
+    stacked = ceil_div(blocks, hardware.multiprocessors)
     together = min(stacked, variant.resident_blocks)
-    slabs = stacked / together * variant.rank_k(problem) / SLAB
-    multiplying = slabs * _slab(variant, problem, together)
-    crowded = ceil_div(blocks, _usable_multiprocessors(ranks, hardware))
-    if crowded > stacked:
-        multiplying *= 1 + (0.387 if crowded <= variant.resident_blocks else 1) / stacked
+    # Large clusters cannot use every multiprocessor, so they crowd the others.
+    crowded = ceil_div(blocks, hardware.lone_blocks(variant.ranks))
+    extra = 0 if crowded <= stacked else 0.629 if crowded <= variant.resident_blocks else 1.39
+    return stacked, together, (stacked + extra) / together
 
-    outputs = stacked * variant.tokens * variant.features
-    total = 0.862 + multiplying + 4.78e-5 * outputs
-    if ranks > 1:
-        total += 0.367 + 1.99e-4 * outputs * (1 - 1 / ranks)
+
+def _input_pass(variant: Tiled, problem: Problem, rows: int) -> float:
+    values = rows * problem.in_features
+    if variant.rounded_input(problem):
+        return 0.905 + 7.01e-7 * values
+    padded = isinstance(variant, Prefill) and problem.in_features % 8
+    return 3.59 + 3.09e-6 * values if padded else 0
+
+
+def _decode(variant: Decode, problem: Problem, stacked: int, together: int, waves: float) -> float:
+    width, slabs_at_once = problem.in_features, together * variant.warps_k
+    warps_per_scheduler = ceil_div(together * variant.warps, 4)
+    step = _soft_maximum(
+        (warps_per_scheduler + 0.142) * variant.tiles * _decode_tile(variant, problem),
+        0.512 if variant.prefetch_k >= width else 0.571,  # waiting for the next weights
+    )
+    float32 = problem.dtype == torch.float32
+    if variant.quantize_here:
+        rounding = 5.04e-5 * stacked * variant.tokens * width * (1 + float32 + bool(width % 64))
+    else:
+        slowness = 1 + (3.77 * float32 + 1.99 * bool(width % 8)) * (problem.activations == "float")
+        step += 0.0073 * slabs_at_once * variant.tokens * slowness  # staging the tokens
+        rounding = 0
+    steps = ceil_div(variant.rank_k(problem), SLAB * variant.warps_k)
+    first_loads = 0.00217 * slabs_at_once * variant.features * problem.bases
+    outputs = 1.59e-4 * stacked * variant.features * variant.tokens + 0.239 * (variant.ranks > 1)
+    return rounding + first_loads + waves * (0.515 + steps * step) + outputs
+
+
+def _decode_tile(variant: Decode, problem: Problem) -> float:
+    """The time for which a slab of 16 features keeps a scheduler busy."""
+    scaled = not scale_comes_last(problem)
+    narrow_loads = 0.0425 * problem.bases * bool(problem.in_features % 64)
     if problem.activations == "int8":
-        total += 0.906 + 2.75e-7 * rows * problem.in_features
-    # Large clusters seem to share multiprocessors, where they can, while others are still idle.
-    doubles_up = ranks > 4 and variant.resident_blocks > 1 and 2 * blocks > hardware.multiprocessors
-    return total * (1.2 if doubles_up and crowded == 1 else 1)
+        return 0.122 + 0.136 * problem.bases * scaled + narrow_loads
+    extra_terms = 0.162 * ceil_div(variant.tokens, 8) * (problem.dtype == torch.float32)
+    return (0.184 + extra_terms) * problem.bases + 0.0624 * scaled + narrow_loads
 
 
-def unpacking_wins(problem: Problem, rows: int, prefill_time: float) -> bool:
-    weights = problem.out_features * problem.in_features
-    unpack_time = 6.05 + weights * (9.03e-7 + 3.57e-8 * problem.bases + 2.52e-9 * rows)
-    # Nothing hides the staging of a tile's first slab, which shows in short rows of several bases.
-    # It costs all prefill variants alike, so their own times leave it out.
-    staging = 0.32 * (problem.bases - 1) * SLAB / problem.in_features
-    return unpack_time < prefill_time * (1 + staging)
+def _prefill(
+    variant: Prefill, problem: Problem, stacked: int, together: int, waves: float
+) -> float:
+    slabs = variant.rank_k(problem) / SLAB
+    first_loads = 0.0151 * problem.bases * together * variant.warps
+    outputs = stacked * variant.tokens * variant.features
+    total = 0.714 + waves * (first_loads + slabs * _prefill_slab(variant, problem, together))
+    if variant.ranks > 1:
+        total += 0.509 + 1.39e-4 * outputs * (1 - 1 / variant.ranks)
+    return total + 7.01e-5 * outputs
 
 
-def _slab(variant: Prefill, problem: Problem, together: int) -> float:
+def _prefill_slab(variant: Prefill, problem: Problem, together: int) -> float:
     """The time in which `together` blocks on one multiprocessor each get through 256 inputs."""
     integer = variant.operand(problem) == torch.int8
-    decoding = 0.102 if integer else 0.375 if scale_comes_last(problem) else 0.311 * problem.bases
+    scaled = not scale_comes_last(problem)
+    decoding = 0.116 if integer else 0.249 * problem.bases + 0.0366 * scaled
     size = variant.tokens / (256 if integer else 128)
     warps_per_scheduler = together * variant.warps / 4
-    limits = (
-        0.263 * size * warps_per_scheduler,  # the tensor cores
-        (decoding + 0.158 * size) * (warps_per_scheduler + 0.244),  # issuing instructions
-        0.43 if variant.prefetch_k else 0.566,  # waiting for the next weights
+    split_cache_lines = 0.173 * problem.bases * bool(problem.in_features % 512)
+    busiest = _soft_maximum(
+        0.466 * size * warps_per_scheduler,  # the tensor cores
+        (decoding + 0.108 * size) * (warps_per_scheduler + 0.601),  # issuing instructions
+        (0.316 if variant.prefetch_k else 0.472) + split_cache_lines,  # waiting for weights
     )
-    soft_maximum: float = sum(limit**4 for limit in limits) ** 0.25
-    return soft_maximum + 0.307 * size * together
+    loading_tokens = size * (0.621 if problem.in_features % 64 else 0.16)
+    return busiest + together * (0.0545 + loading_tokens)
 
 
-def _usable_multiprocessors(ranks: int, hardware: Hardware) -> int:
-    if ranks <= 2:
-        return hardware.multiprocessors
-    groups = max(hardware.multiprocessors // _GROUP_MULTIPROCESSORS, 1)
-    return groups * (_GROUP_MULTIPROCESSORS // ranks * ranks)
+def _unpack_and_matmul(problem: Problem, rows: int) -> float:
+    per_row = 2.41e-9 if problem.in_features % 512 else 2.25e-9
+    per_feature = problem.in_features * (1.05e-6 + per_row * rows) + 2.12e-7 * rows
+    return 5.3 + problem.out_features * per_feature
+
+
+def _soft_maximum(*limits: float) -> float:
+    return float(sum(limit**4 for limit in limits) ** 0.25)

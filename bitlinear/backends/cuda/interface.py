@@ -13,6 +13,16 @@ class Hardware(NamedTuple):
     def is_hopper(self) -> bool:
         return self.capability == (9, 0)
 
+    def lone_blocks(self, ranks: int) -> int:
+        """About how many blocks, in clusters of `ranks`, can have a multiprocessor each.
+
+        A cluster of more than two lies within one group of 16 or so, and some are in no such group.
+        """
+        if ranks <= 2:
+            return self.multiprocessors
+        groups, rest = divmod(self.multiprocessors * 10 // 11, 16)
+        return max(groups * (16 // ranks) + rest // ranks, 1) * ranks
+
 
 # For planning and compiling where the GPU is absent.
 KNOWN_HARDWARE = {
@@ -28,6 +38,8 @@ class Kernel(NamedTuple):
     threads: int
     shared_bytes: int
     arguments: str  # a `struct` format: the first parameter, then a TensorMap if there is one
+    ranks: int = 1  # blocks in a cluster
+    spreads: bool = False  # whether each block gets its own multiprocessor, where there are enough
 
 
 # launch(blocks, *arguments)

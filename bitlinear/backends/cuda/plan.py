@@ -1,6 +1,7 @@
 """Which kernel variant runs a call: a pure function of its shape, its dtypes and the GPU.
 
-The rules here and in `tiling` come from sweeps on an H100. For other GPUs they are only reasoned.
+The rules here and in `tiling`, and the times in `cost`, come from sweeps on an H100. For other
+GPUs they are only reasoned.
 """
 
 import torch
@@ -8,51 +9,46 @@ import torch
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda import cost, tiling
 from bitlinear.backends.cuda.interface import Hardware
-from bitlinear.backends.cuda.variants import Prefill, Unpack, Variant
+from bitlinear.backends.cuda.variants import Unpack, Variant
 
 _LONGEST_INT32_SUM = 1 << 18  # inputs; each adds up to 127 * 64
-_TINY_PRODUCT = 5.5e7  # multiplications; below this, the launch is most of the time
+_TINY_WEIGHT = 3e6  # trits; below this, making a float token fixed point costs more than it saves
 
 
 def plan(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> Variant:
-    if rows == 1 and problem.out_features >= tiling.FEWEST_VECTOR_FEATURES:
+    if rows == 1 and _suits_vector(problem):
         return tiling.vector(problem, hardware)
-    if _suits_decode(problem, rows, hardware):
-        return tiling.decode(problem, rows, hardware)
+    return min(
+        candidates(problem, rows, hardware, may_unpack),
+        key=lambda variant: cost.microseconds(variant, problem, rows, hardware),
+    )
+
+
+def candidates(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> list[Variant]:
+    """The variants, other than the vector kernel, that can run the call and might be fastest."""
+    decodes: list[Variant] = list(tiling.decodes(problem, rows, hardware))
+    if rows <= 2 or problem.dtype == torch.float32 or problem.in_features >= _LONGEST_INT32_SUM:
+        return decodes
+    few_rows = rows <= 2 * tiling.DECODE_ROWS
     may_unpack = may_unpack and can_unpack(problem)
     if not hardware.is_hopper:
+        if few_rows:
+            return decodes
         # Unpacking takes about as long as 200 rows, and mma.sync is a third behind cuBLAS.
         unpacks = may_unpack and rows * problem.bases >= 400
-        return Unpack() if unpacks else tiling.mma_prefill(problem, rows, hardware)
-    times = {
-        variant: cost.prefill(variant, problem, rows, hardware)
-        for variant in tiling.wgmma_prefills(problem, rows, hardware)
-    }
-    best = min(times, key=times.__getitem__)
-    return Unpack() if may_unpack and cost.unpacking_wins(problem, rows, times[best]) else best
+        return [Unpack() if unpacks else tiling.mma_prefill(problem, rows, hardware)]
+    small = rows <= 512 and rows * problem.out_features * problem.in_features < 2e9
+    return [
+        *(decodes if few_rows or small else []),
+        *tiling.wgmma_prefills(problem, rows, hardware),
+        *([Unpack()] if may_unpack and rows >= 128 else []),
+    ]
 
 
-def _suits_decode(problem: Problem, rows: int, hardware: Hardware) -> bool:
-    if problem.dtype == torch.float32 or problem.in_features >= _LONGEST_INT32_SUM:
-        return True
-    one_launch = tiling.quantizes_here(problem, rows)
-    weights = problem.out_features * problem.in_features
-    multiplications = (1 << (rows - 1).bit_length()) * weights
-    if (one_launch or rows <= 64) and multiplications <= _TINY_PRODUCT * (3 if one_launch else 1):
-        return True
-    # The prefill kernel would first need a padded copy of the input.
-    ragged = problem.in_features % 8 and problem.activations == "float"
-    if ragged and rows <= 64 and multiplications <= 20 * _TINY_PRODUCT:
-        return True
-    if not hardware.is_hopper:
-        return rows <= 2 * tiling.DECODE_ROWS
-    # wgmma takes sixteen int8 tokens in fewer issue slots, but is worse at very long rows.
-    integer = Prefill.operand(problem) == torch.int8
-    if integer and rows > 8 and problem.in_features <= 16384 and not one_launch:
-        return False
-    # Up to these sizes, decoding the weights twice costs less than the prefill kernel's start.
-    twice = problem.activations == "float" and weights <= (5e6 if problem.bases == 1 else 1.7e7)
-    return rows <= tiling.DECODE_ROWS * (2 if twice else 1)
+def _suits_vector(problem: Problem) -> bool:
+    sixteen_bit = problem.activations == "float" and problem.dtype != torch.float32
+    tiny = problem.bases * problem.out_features * problem.in_features <= _TINY_WEIGHT
+    return problem.out_features >= tiling.FEWEST_VECTOR_FEATURES and not (sixteen_bit and tiny)
 
 
 def can_unpack(problem: Problem) -> bool:

@@ -50,13 +50,16 @@ def planned(problem: Problem, device: Device, may_unpack: bool) -> Product:
 
 def kernel_of(variant: Variant, problem: Problem) -> Kernel:
     layers = variant.layers if isinstance(variant, Tiled) else 1
-    return Kernel(
+    kernel = Kernel(
         f"bitlinear_{variant.family}",
         variant.source(problem),
         variant.block_threads(),
         variant.shared_bytes(problem),
         OPERANDS * layers + _TENSOR_MAP * isinstance(variant, Prefill),
     )
+    if isinstance(variant, Tiled):
+        return kernel._replace(ranks=variant.ranks, spreads=variant.spreads(problem))
+    return kernel
 
 
 def kernels_of(variant: Variant, problem: Problem) -> list[Kernel]:

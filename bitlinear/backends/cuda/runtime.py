@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 import torch
@@ -17,6 +17,13 @@ from bitlinear.backends.cuda.interface import Hardware, Kernel
 
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _TENSOR_MAP_BYTES = 128
+
+
+class Spread(NamedTuple):
+    """Launches of up to `most_blocks` claim so much shared memory that no two blocks can meet."""
+
+    most_blocks: int = 0
+    shared_bytes: int = 0
 
 
 @cache
@@ -38,12 +45,16 @@ class Gpu:
             arch = compiler.architecture(self.hardware.capability)
             with compiler.cubin_file(kernel.source, arch) as path, cupy.cuda.Device(self.index):
                 function = cupy.RawModule(path=str(path)).get_function(kernel.name)
-                function.max_dynamic_shared_size_bytes = kernel.shared_bytes
+                over_half = max(kernel.shared_bytes, self.hardware.shared_bytes // 2 + 1024)
+                function.max_dynamic_shared_size_bytes = over_half
                 # The RawKernel keeps the module, and so the handle, alive.
                 handle = driver.CUfunction(function.kernel.ptr)
-            self._functions.setdefault(kernel, (function, handle))
-        overlap = self.hardware.capability >= (9, 0)
-        return Launcher(self.index, kernel, self._functions[kernel][1], overlap)
+            spread = Spread()
+            if kernel.spreads and self.hardware.is_hopper:
+                spread = Spread(self._lone_blocks(kernel, handle, over_half), over_half)
+            self._functions.setdefault(kernel, (function, handle, spread))
+        _, handle, spread = self._functions[kernel]
+        return Launcher(self.index, kernel, handle, self.hardware.capability >= (9, 0), spread)
 
     def load_ahead(self, kernels: Iterable[Kernel]) -> None:
         """Compile on several cores, so that `load` finds them all ready."""
@@ -53,6 +64,16 @@ class Gpu:
     def tensor_map(self, address: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
         return _tensor_map(self.index, address, rows, row_bytes, box_rows)
 
+    def _lone_blocks(self, kernel: Kernel, handle: Any, shared_bytes: int) -> int:
+        """How many run at once. Where clusters fit differs between GPUs of one model."""
+        if kernel.ranks == 1:
+            return self.hardware.multiprocessors
+        config = _launch_config(kernel)
+        config.gridDimX, config.sharedMemBytes = kernel.ranks, shared_bytes
+        with _PrimaryContext(self.index):
+            counted = driver.cuOccupancyMaxActiveClusters(handle, config)
+        return kernel.ranks * int(_check("counting the clusters that fit", *counted))
+
 
 class Launcher(threading.local):
     """Launches one kernel on torch's current stream. Each thread has its own argument buffer.
@@ -61,10 +82,10 @@ class Launcher(threading.local):
     launch itself, so this hands the driver raw addresses.
     """
 
-    def __init__(self, index: int, kernel: Kernel, handle: Any, overlap: bool) -> None:
-        config = driver.CUlaunchConfig()
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.blockDimX, config.sharedMemBytes = kernel.threads, kernel.shared_bytes
+    def __init__(
+        self, index: int, kernel: Kernel, handle: Any, overlap: bool, spread: Spread
+    ) -> None:
+        config = _launch_config(kernel)
         if overlap:
             attribute = driver.CUlaunchAttribute()
             names = driver.CUlaunchAttributeID
@@ -77,12 +98,15 @@ class Launcher(threading.local):
         # The operands, then the tensor map of a kernel that takes one.
         pointers = (ctypes.c_void_p * 2)(start, start + max(layout.size - _TENSOR_MAP_BYTES, 0))
         self.pointers, self.name = pointers, kernel.name
+        self.claims = (*spread, kernel.shared_bytes)
         self.state = (index, config, handle, layout.pack_into, buffer, ctypes.addressof(pointers))
 
     def __call__(self, blocks: int, *arguments: object) -> None:
         index, config, handle, pack_into, buffer, pointers = self.state
         pack_into(buffer, 0, *arguments)
+        most_lone_blocks, lone_bytes, needed_bytes = self.claims
         config.gridDimX = blocks
+        config.sharedMemBytes = lone_bytes if blocks <= most_lone_blocks else needed_bytes
         config.hStream = torch._C._cuda_getCurrentRawStream(index)
         if torch._C._cuda_getDevice() == index:
             (status,) = driver.cuLaunchKernelEx(config, handle, pointers, 0)
@@ -91,6 +115,13 @@ class Launcher(threading.local):
         # Another GPU is current, or this thread has not used CUDA yet.
         with _PrimaryContext(index):
             _check(f"launching {self.name}", *driver.cuLaunchKernelEx(config, handle, pointers, 0))
+
+
+def _launch_config(kernel: Kernel) -> Any:
+    config = driver.CUlaunchConfig()
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.blockDimX = kernel.threads
+    return config
 
 
 class _PrimaryContext:

@@ -33,6 +33,9 @@ def vector(problem: Problem, hardware: Hardware) -> Vector:
     # Six pieces of codes fit in 64 registers, which allows 32 warps; unaligned ones take more.
     pieces = ceil_div(features, 8) * bases * (1 + fetch_ahead)
     warps_that_fit = 32 if pieces <= (6 if aligned else 2) else 20
+    if bases == 3 and aligned and pieces == 6 and slabs > warps:  # a loop over them takes 80
+        warps_that_fit = 24
+        warps = min(warps, _even_share(slabs, warps_that_fit // min(stacked, 4)))
     return Vector(
         features=features,
         tokens=1,
@@ -45,17 +48,22 @@ def vector(problem: Problem, hardware: Hardware) -> Vector:
     )
 
 
-def decode(problem: Problem, rows: int, hardware: Hardware) -> Decode:
-    here = quantizes_here(problem, rows)
-    splits = hardware.is_hopper and not here
-    ranks = _decode_ranks(problem, rows, hardware) if splits else 1
-    return decode_tile(problem, rows, hardware, ranks, here)
+def decodes(problem: Problem, rows: int, hardware: Hardware) -> Iterator[Decode]:
+    """Every block reads all tokens over its inputs, so narrow layers split those in a cluster."""
+    slabs = _slabs(problem)
+    tiles_each = ceil_div(problem.out_features, 16) / _decode_clusters(rows, hardware, 1)
+    splits = (2, 4, 5) if tiles_each <= 3 else (2,) if tiles_each <= 16 else ()
+    for ranks in (1, *splits) if hardware.is_hopper else (1,):
+        if (ranks - 1) * ceil_div(slabs, ranks) < slabs:  # the last rank must have work
+            yield _decode(problem, rows, hardware, ranks, here=False)
+    if problem.activations == "int8" and _decode_tokens(rows) * problem.in_features <= 1 << 16:
+        yield _decode(problem, rows, hardware, 1, here=True)
 
 
-def decode_tile(problem: Problem, rows: int, hardware: Hardware, ranks: int, here: bool) -> Decode:
+def _decode(problem: Problem, rows: int, hardware: Hardware, ranks: int, here: bool) -> Decode:
     """Aims at one block on each multiprocessor. `here` is whether each rounds its own tokens."""
     tokens, slabs = _decode_tokens(rows), _slabs(problem)
-    clusters = _clusters(_decode_processors(rows, hardware), ranks)
+    clusters = _decode_clusters(rows, hardware, ranks)
 
     all_tiles = ceil_div(problem.out_features, 16)
     block_tiles = _even_share(ceil_div(all_tiles, clusters), 8 if problem.bases == 2 else 16)
@@ -92,25 +100,19 @@ def decode_tile(problem: Problem, rows: int, hardware: Hardware, ranks: int, her
         warps_k=warps_k,
         quantize_here=here,
     )
-    while variant.shared_bytes(problem) > hardware.shared_bytes:
+    while variant.shared_bytes(problem) > hardware.shared_bytes and variant.warps_k > 1:
         variant = replace(variant, warps_k=variant.warps_k // 2)
     return variant
-
-
-def quantizes_here(problem: Problem, rows: int) -> bool:
-    """Whether rounding the tokens in every block costs less than a second launch."""
-    values = _decode_tokens(rows) * problem.in_features
-    return problem.activations == "int8" and values <= 40_000 and rows <= 128
 
 
 def _decode_tokens(rows: int) -> int:
     return min(max(_power_of_two(rows), 4), DECODE_ROWS)
 
 
-def _decode_processors(rows: int, hardware: Hardware) -> int:
-    """The multiprocessors for each tile of tokens."""
+def _decode_clusters(rows: int, hardware: Hardware, ranks: int) -> int:
+    """Those that run at once for each tile of tokens."""
     row_blocks = min(_power_of_two(ceil_div(rows, DECODE_ROWS)), 16)
-    return max(hardware.multiprocessors // row_blocks, 1)
+    return max(hardware.lone_blocks(ranks) // ranks // row_blocks, 1)
 
 
 def _decode_prefetch_k(problem: Problem, warps_k: int, here: bool) -> int:
@@ -120,33 +122,7 @@ def _decode_prefetch_k(problem: Problem, warps_k: int, here: bool) -> int:
     return SLAB * warps_k if problem.bases <= 2 else 0
 
 
-def _decode_ranks(problem: Problem, rows: int, hardware: Hardware) -> int:
-    """Every block reads all tokens over its inputs, so narrow layers split those in a cluster."""
-    slabs, tiles = _slabs(problem), ceil_div(problem.out_features, 16)
-    processors = _decode_processors(rows, hardware)
-    light = problem.bases == 1 and problem.dtype != torch.float32
-    if slabs < 6 or tiles > (7 if light else 4) * processors:
-        return 1
-    if tiles > 1.5 * processors:
-        return 2
-    if slabs % 5 == 0:
-        return 5
-
-    def block_work(ranks: int) -> float:
-        """Staging eight tokens takes about as long as a tile of one base."""
-        base_tiles = problem.bases * ceil_div(tiles, _clusters(processors, ranks))
-        return (base_tiles + _decode_tokens(rows) / 8) * ceil_div(slabs, ranks)
-
-    return 4 if slabs > 12 and block_work(4) < block_work(2) else 2
-
-
-def _clusters(processors: int, ranks: int) -> int:
-    """Clusters of more than two cannot use every multiprocessor."""
-    return max((processors if ranks <= 2 else processors * 10 // 11) // ranks, 1)
-
-
 def wgmma_prefills(problem: Problem, rows: int, hardware: Hardware) -> Iterator[Prefill]:
-    """The candidates for the cost model."""
     # Sizes between the powers of two only serve to fill the last wave of a large call.
     sizes = (16, 32, 64, 96, 128, 160, 192, 256) if rows > 256 else (16, 32, 64, 128, 256)
     for tokens in (size for size in sizes if size < 2 * max(rows, 9)):
@@ -156,9 +132,7 @@ def wgmma_prefills(problem: Problem, rows: int, hardware: Hardware) -> Iterator[
                 variant = _wgmma_prefill(problem, hardware, tokens, warps, ranks)
                 slots = hardware.multiprocessors * variant.resident_blocks
                 one_wave = variant.blocks(problem.out_features, rows) <= slots
-                # Several bases in five short ranks do better in two small blocks than in a large.
-                outdone = ranks == 5 and warps == 8 and problem.bases > 1
-                splits_well = ranks == 1 or (one_wave and ranks <= _slabs(problem) and not outdone)
+                splits_well = ranks == 1 or (one_wave and ranks <= _slabs(problem))
                 if splits_well and variant.stages >= 3:
                     yield variant
 

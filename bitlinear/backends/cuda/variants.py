@@ -99,6 +99,10 @@ class Tiled(Variant):
         """The dtype in which a separate kernel must hand over int8 values, if one must."""
         raise NotImplementedError
 
+    def spreads(self, problem: Problem) -> bool:
+        """Left alone, such blocks pair up on some multiprocessors while others stay idle."""
+        return self.rounded_input(problem) is not None or self.ranks > 4
+
     def preamble(self, problem: Problem) -> list[str]:
         return ["#define CLUSTER " + (f"__cluster_dims__({self.ranks})" if self.ranks > 1 else "")]
 
@@ -191,6 +195,10 @@ class Prefill(Tiled):
     def persistent(self) -> bool:
         """Whether a block takes one tile after another."""
         return self.wgmma and self.ranks == 1 and self.layers == 1
+
+    def spreads(self, problem: Problem) -> bool:
+        """Two blocks of many bases leave too little L1 cache for their scales."""
+        return super().spreads(problem) or problem.bases >= 3
 
     @staticmethod
     def operand(problem: Problem) -> torch.dtype:

@@ -5,7 +5,6 @@ nothing about timing, or about how far the hardware follows our reading of its m
 """
 
 import ctypes
-import re
 import shutil
 import struct
 import subprocess
@@ -57,8 +56,7 @@ class EmulatedGpu:
 
     def _compile(self, kernel):
         assert kernel.shared_bytes <= self.hardware.shared_bytes
-        ranks = re.search(r"__cluster_dims__\((\d+)\)", kernel.source)
-        entry = _ENTRY.format(ranks=ranks[1] if ranks else 1, **kernel._asdict())
+        entry = _ENTRY.format(**kernel._asdict())
         source = self.folder / f"variant{len(self.libraries)}.cpp"
         source.write_text(f'#include "threads.h"\n{kernel.source}{entry}')
         library = source.with_suffix(".so")
