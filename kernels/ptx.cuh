@@ -90,6 +90,19 @@ template <bool kWholeLine> DEVICE Words load_streaming(const void* global) {
   return words;
 }
 
+// Loads a float or a 16-bit value, and brings the rest of its 256 bytes to the L2 cache.
+template <class T> DEVICE T load_with_neighbours(const void* global) {
+  if constexpr (kSame<T, float>) {
+    float value;
+    asm volatile("ld.global.L2::256B.f32 %0, [%1];" : "=f"(value) : "l"(global));
+    return value;
+  } else {
+    u16 bits;
+    asm volatile("ld.global.L2::256B.u16 %0, [%1];" : "=h"(bits) : "l"(global));
+    return T{bits};
+  }
+}
+
 // Copies `valid` bytes and fills the rest of the kBytes with zeros.
 template <int kBytes> DEVICE void copy_async(void* shared, const void* global, int valid) {
   if constexpr (kBytes == 16)

@@ -23,8 +23,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
 #pragma unroll
     for (int row = 0; row < kFeaturesEach; row++) {
       if (row >= rows) continue;
-      codes[base][row] = at<u16>(first_codes + row * kRowBytes);
-      scales[base][row] = first_scale[kMatrixScale ? 0 : row * kGroups];
+      codes[base][row] = load_with_neighbours<u16>(first_codes + row * kRowBytes);
+      scales[base][row] =
+          load_with_neighbours<Scale>(first_scale + (kMatrixScale ? 0 : row * kGroups));
     }
   }
 

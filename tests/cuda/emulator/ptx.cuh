@@ -52,6 +52,12 @@ Words load_streaming(const void* global) {
   return at<Words>(global);
 }
 
+template <class T>
+T load_with_neighbours(const void* global) {
+  require(u64(global) % sizeof(T) == 0, "load alignment");
+  return at<T>(global);
+}
+
 template <int kBytes>
 void copy_async(void* shared, const void* global, int valid) {
   require(u64(shared) % kBytes == 0 && (!valid || u64(global) % kBytes == 0), "cp.async alignment");
