@@ -8,26 +8,31 @@
 #else
 #include "prefill_mma.cuh"
 #endif
-#include "output.cuh"
 #include "partial_sums.cuh"
 #include "prefetch.cuh"
+#include "prefill_output.cuh"
 
 constexpr int kSlabs = ceil_div(kRankSteps, kSlabSteps);
 // A warp stalls on a burst of loads, so those of several bases are spread over half steps.
 constexpr int kFetchParts = kBases > 1 ? 4 : 0;
-constexpr int kEights = kTokens / 8;
 
 using Partials = PartialSums<kRanks, 1, kWarps * kEights, kTiles>;
 
 struct Shared {
   alignas(16) u8 ring[kStages * kStageSteps * kTileBytes];
   WeightPatch patches[kWarps];
-  alignas(16) float token_factors[kWarps][kInt8 ? kTokens : 4];
+  alignas(16) TokenFactors token_factors[kWarps];
   alignas(16) u8 partials[kRanks > 1 ? sizeof(Partials) : 16];
   Engine::Barriers barriers;
 };
 static_assert(sizeof(Shared) <= kSharedBytes && kLaneFeatures <= 4 &&
               kSlabSteps % kStageSteps == 0);
+
+DEVICE Tile tile_at(u32 index, int features) {
+  const u32 across = ceil_div(features, kFeatures);
+  return {int(index % across * kFeatures), int(index / across * kTokens),
+          int(blockIdx.x % kRanks * kRankK)};
+}
 
 // Unrolled whole: a warp has few others to hide behind, so each branch and address in here shows.
 template <int kSteps>
@@ -50,74 +55,20 @@ DEVICE void multiply_slab(Sums& sums, Fragments (&fragments)[2], WeightFeed& fee
   }
 }
 
-// Turns one warp's sums for a tile into outputs.
-struct Epilogue {
-  const Operands& operands;
-  float* token_factors;
-  const int first_feature, first_token, member = threadIdx.x % 4;
-  StoredTerms stored = {};
-  FeatureTerms terms[kLaneFeatures];
-
-  // The accumulators fill the registers, so each lane of a quad holds the terms of one feature.
-  DEVICE void start_loading() {
-    stored.load(operands.weight, first_feature + member % kLaneFeatures);
-    if constexpr (kInt8) {
-      for (int token = threadIdx.x % 32 * 4; token < kTokens; token += 128)
-        copy_async<16>(token_factors + token, operands.token_factors + first_token + token,
-                       4 * greater(0, lesser(4, operands.tokens - first_token - token)));
-      commit_copies();
-    }
-  }
-
-  DEVICE void finish_loading(const float (&magnitudes)[kLaneFeatures]) {
-    if constexpr (kInt8) wait_for_copies<0>();
-    __syncwarp();
-    const FeatureTerms mine = stored.times(kCodeUnit<Operand>);
-#pragma unroll
-    for (int row = 0; row < kLaneFeatures; row++) {
-      const int holder = threadIdx.x % 32 - member + row;
-      terms[row] = {__shfl_sync(~0u, mine.factor, holder) * magnitudes[row],
-                    __shfl_sync(~0u, mine.bias, holder)};
-    }
-  }
-
-  // kInside promises that the tile does not hang over the last token or feature.
-  template <bool kInside>
-  DEVICE void store(int eight, const Floats (&sums)[kTiles]) const {
-    const int features = operands.weight.features;
-    Value* out = operands.out + u64(first_token + 2 * member) * features;
-#pragma unroll
-    for (int i = 0; i < 2; i++) {
-      const int token = 8 * eight + 2 * member + i;
-      float values[kLaneFeatures];
-#pragma unroll
-      for (int row = 0; row < kLaneFeatures; row++)
-        values[row] = sums[row / 2][row % 2 * 2 + i] * (kInt8 ? token_factors[token] : 1.f) *
-                          terms[row].factor +
-                      terms[row].bias;
-      const int left = kInside                                 ? kLaneFeatures
-                       : first_token + token < operands.tokens ? features - first_feature
-                                                               : 0;
-      store_outputs<kWholeStores>(out + u64(u32(8 * eight + i)) * u32(features) + first_feature,
-                                  left, values);
-    }
-  }
-};
-
 template <bool kInside>
 DEVICE void write_outputs(const Epilogue& epilogue, const Sums& sums, Partials& partials) {
   const u32 first_cell = threadIdx.x / 32 * kEights;
-  Floats cell[kTiles];
   partials.await_opening();
 #pragma unroll
   for (int eight = 0; eight < kEights; eight++) {
+    const Cell cell(sums, eight);
+    if constexpr (kRanks == 1) {
+      epilogue.store<kInside>(eight, cell);
+    } else {
 #pragma unroll
-    for (int tile = 0; tile < kTiles; tile++) {
-      const Sum* four = &sums[tile][4 * eight];
-      cell[tile] = {float(four[0]), float(four[1]), float(four[2]), float(four[3])};
-      if constexpr (kRanks > 1) partials.put(0, first_cell + eight, tile, cell[tile]);
+      for (int tile = 0; tile < kTiles; tile++)
+        partials.put(0, first_cell + eight, tile, cell.tiles[tile]);
     }
-    if constexpr (kRanks == 1) epilogue.store<kInside>(eight, cell);
   }
   if constexpr (kRanks > 1) {
     partials.await_other_ranks();
@@ -126,9 +77,10 @@ DEVICE void write_outputs(const Epilogue& epilogue, const Sums& sums, Partials& 
     for (int skipped = 0; skipped < kEights; skipped += kRanks) {
       const int eight = first_owned + skipped;
       if (eight >= kEights) break;
+      Cell cell;
 #pragma unroll
       for (int tile = 0; tile < kTiles; tile++)
-        cell[tile] = partials.total(first_cell + eight, tile);
+        cell.tiles[tile] = partials.total(first_cell + eight, tile);
       epilogue.store<kInside>(eight, cell);
     }
   }
@@ -142,7 +94,7 @@ extern "C" __global__ void CLUSTER __launch_bounds__(kThreads, kResidentBlocks)
   const Weight& weight = operands.weight;
   const u32 tiles = ceil_div(weight.features, kFeatures) * ceil_div(operands.tokens, kTokens);
   u32 index = (blockIdx.x - operands.first_block) / kRanks;
-  Tile tile(index, weight.features);
+  Tile tile = tile_at(index, weight.features);
 
   if (tile.first_token == 0)
     prefetch_weights<kFeatures, kThreads>(weight, tile.first_feature, tile.k_begin,
@@ -150,7 +102,12 @@ extern "C" __global__ void CLUSTER __launch_bounds__(kThreads, kResidentBlocks)
   Engine engine(shared.ring, shared.barriers, map);
   partials.open();
   if (engine.is_feeder()) {
-    engine.feed(index, tiles, weight.features);
+    engine.become_feeder();
+    wait_for_previous_kernel();
+    if (threadIdx.x == 32 * kWarps) {
+      do engine.feed(tile_at(index, weight.features));
+      while (kPersistent && (index += gridDim.x) < tiles);
+    }
     partials.await_opening();
   } else {
     engine.become_worker();
@@ -176,12 +133,11 @@ extern "C" __global__ void CLUSTER __launch_bounds__(kThreads, kResidentBlocks)
         multiply_slab<kSlabSteps>(sums, fragments, feed, engine, kSlabs - 1 - slab);
       multiply_slab<kRankSteps % kSlabSteps>(sums, fragments, feed, engine, 0);
 
-      const bool inside = tile.first_feature + kFeatures <= weight.features &&
-                          tile.first_token + kTokens <= operands.tokens;
+      const bool inside = tile.lies_inside(operands);
       index += gridDim.x;
       more = kPersistent && index < tiles;
       if (more) {
-        tile = Tile(index, weight.features);
+        tile = tile_at(index, weight.features);
         feed.aim(tile);
         feed.fetch_slab();
       }

@@ -20,7 +20,8 @@ struct Engine {
   DEVICE Engine(u8* ring, Barriers&, const TensorMap&) : ring(ring) {}
 
   DEVICE bool is_feeder() const { return false; }
-  DEVICE void feed(u32, u32, int) {}
+  DEVICE void become_feeder() {}
+  DEVICE void feed(const Tile&) {}
   DEVICE void become_worker() {}
 
   DEVICE void begin(Sums&, const Operands& operands, const Tile& tile) {

@@ -3,42 +3,13 @@
 // Activations reach the tensor cores in their stored order, so each lane of a quad needs a few bits
 // of every word. The lanes share the loading: each fetches 64 of the next 256 inputs for the quad's
 // features, recodes them, and passes them on through the warp's own patch of shared memory.
-//
-// Which feature a row of a tile stands for is our choice. A quad takes 2 x kTiles neighbouring
-// features, so that a lane's outputs for one token are one vector store.
 #pragma once
 #include "codes.cuh"
 #include "memory.cuh"
+#include "prefill_tiles.cuh"
 
-// Scaled sums of bases are not int8, so they meet int8 values held as 16-bit floats.
-using Operand = Choose<kInt8 && kScaleLast, Int8, Value>::Type;
-using Sum = Choose<kSame<Operand, Int8>, int, float>::Type;
-static_assert(sizeof(Operand) <= 2 && !(kSame<Operand, Int8> && kIn >= 1 << 18));
-
-constexpr int kWarps = kFeatures / (16 * kTiles);
-constexpr int kLaneFeatures = 2 * kTiles;
-constexpr int kStepBytes = 128;  // of each token: four tensor-core instructions deep
-constexpr int kStepK = kStepBytes / sizeof(Operand);
-constexpr int kSlabSteps = kSlabK / kStepK;
-constexpr int kTileBytes = kTokens * kStepBytes;
-
-// Every rank takes the same number of steps. Past the last input the activations are zeros.
-constexpr int kRankSteps = ceil_div(ceil_div(kIn, kStepK), kRanks);
-constexpr int kRankK = kRankSteps * kStepK;
-
-using Sums = Sum[kTiles][kTokens / 2];
 // The operands of half a step.
 using Fragments = Words[2][kTiles];
-
-// The outputs that one cluster computes together, and this block's first input.
-struct Tile {
-  int first_feature, first_token, k_begin;
-
-  DEVICE Tile(u32 index, int features)
-      : first_feature(index % ceil_div(features, kFeatures) * kFeatures),
-        first_token(index / ceil_div(features, kFeatures) * kTokens),
-        k_begin(blockIdx.x % kRanks * kRankK) {}
-};
 
 struct WeightPatch {
   static constexpr int kHalves = 64 / (kStepK / 2);        // half steps in one lane's 64 inputs

@@ -184,6 +184,14 @@ DEVICE void send_to_rank(int rank, Floats* shared, const Floats& values, u64* ba
         "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]) : "memory");
 }
 
+DEVICE void arrive_at_rank(int rank, u64* barrier) {
+  asm volatile(
+      "{ .reg .u32 barrier;\n"
+      "mapa.shared::cluster.u32 barrier, %1, %0;\n"
+      "mbarrier.arrive.shared::cluster.b64 _, [barrier]; }"
+      ::"r"(rank), "r"(shared_address(barrier)) : "memory");
+}
+
 // ---- Hopper's copy engine and warpgroup tensor cores ----
 
 #ifdef WGMMA_INSTRUCTION
@@ -209,6 +217,29 @@ DEVICE void copy_box(void* shared, const TensorMap& map, int column, int row, u6
       : "memory");
 }
 
+// Makes this thread's stores to shared memory visible to the copy engine and to wgmma.
+DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Copies to the same place in another block of the cluster, and counts the bytes on its barrier.
+DEVICE void copy_to_rank(int rank, void* shared, int bytes, u64* barrier) {
+  asm volatile(
+      "{ .reg .u32 to, barrier;\n"
+      "mapa.shared::cluster.u32 to, %1, %0;\n"
+      "mapa.shared::cluster.u32 barrier, %2, %0;\n"
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
+      " [to], [%1], %3, [barrier]; }"
+      ::"r"(rank), "r"(shared_address(shared)), "r"(shared_address(barrier)), "r"(bytes)
+      : "memory");
+}
+
+// True for one lane. Unlike a test of the lane's number, it spares the copy instructions a loop.
+DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one; }"
+               : "=r"(elected));
+  return elected;
+}
+
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -219,14 +250,26 @@ template <int kPending> DEVICE void wgmma_wait() {
 // wgmma names shared memory in units of 16 bytes.
 DEVICE u32 wgmma_address(const void* shared) { return (shared_address(shared) & 0x3FFFF) / 16; }
 
-// sums[64 x tokens] += a[64 x k] * b[k x tokens]. `b` lies in row 0 of a tile of swizzled 128-byte
-// rows. The operand list depends on the token count, so Python writes the two macros.
+// `address` lies in row 0 of a tile of swizzled 128-byte rows.
+DEVICE u64 wgmma_tile(u32 address, u64 eight_rows_apart) {
+  constexpr u64 kSwizzle128 = 1ull << 62;
+  return kSwizzle128 | eight_rows_apart / 16 << 32 | address;
+}
+
+// sums[64 x tokens] += a[64 x k] * b[k x tokens]. The operand list depends on the token count, so
+// Python writes the two macros, for whichever of these two forms the kernel uses.
 template <class T, class Sum, int kCount>
 DEVICE void wgmma(Sum (&sums)[kCount], const Words& a, u32 b) {
-  constexpr u64 kSwizzle128 = 1ull << 62, kEightRowsApart = (1024ull / 16) << 32;
   asm volatile(WGMMA_INSTRUCTION
                : WGMMA_SUMS(sums)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(kSwizzle128 | kEightRowsApart | b));
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(wgmma_tile(b, 1024)));
+}
+
+template <class T, int kEightRowsApart, class Sum, int kCount>
+DEVICE void wgmma_from_shared(Sum (&sums)[kCount], u32 a, u32 b) {
+  asm volatile(WGMMA_INSTRUCTION
+               : WGMMA_SUMS(sums)
+               : "l"(wgmma_tile(a, kEightRowsApart)), "l"(wgmma_tile(b, 1024)));
 }
 
 #endif

@@ -8,7 +8,7 @@ from reference import DTYPES, random_case
 
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda import products
-from bitlinear.backends.cuda.variants import Decode, Prefill, Unpack, Vector
+from bitlinear.backends.cuda.variants import Decode, Pooled, Prefill, Unpack, Vector
 
 HALF, BFLOAT, FLOAT = DTYPES
 
@@ -50,6 +50,10 @@ def wgmma(features=64, tokens=32, ranks=1, stage_steps=1, prefetch_k=0):
     return Prefill(features, tokens, ranks, prefetch_k, 1, 1, 3, stage_steps, True)
 
 
+def pooled(tokens=32, slots=3, stages=4):
+    return Pooled(128, tokens, 1, 0, 1, 1, stages, 1, True, slots)
+
+
 def mma(tiles=1, tokens=32):
     return Prefill(64 * tiles, tokens, 1, 0, 1, tiles, 3, 1, False)
 
@@ -64,6 +68,7 @@ FAMILIES = {
     "decode-split": decode(ranks=2),
     "wgmma": wgmma(),
     "wgmma-split": wgmma(ranks=2),
+    "pooled": pooled(),
     "mma": mma(),
     "unpack": Unpack(),
 }
@@ -102,6 +107,10 @@ def random_settings(family, seed):
         ranks = pick([1, 2, 4, 7]) if tokens <= 96 else 1
         features = 128 if tokens > 160 else pick([64, 128])
         variant = wgmma(features, tokens, ranks, pick([1, 2]) if tokens <= 32 else 1, prefetch_k)
+    elif family == "pooled":
+        fitting = [(32, 3, 4), (64, 4, 6), (192, 3, 4)]
+        variant = pooled(*pick(fitting if activations == "int8" else [(128, 4, 6), (256, 3, 4)]))
+        bases, scale = max(bases, 2), HALF if dtype == HALF else scale
     elif family == "mma":
         variant = mma(pick([1, 2]) if bases == 1 else 1, pick([32, 64]))
     else:
@@ -116,4 +125,6 @@ def random_settings(family, seed):
     size = variant.features
     n = pick([size, size + 1, 2 * size - 1, 2 * size + 2] + [1, 5] * (family != "vector"))
     rows = [1] if family == "vector" else [variant.tokens - 1, variant.tokens + 1]
+    if family == "pooled":
+        rows.append(2 * variant.tokens + 1)
     return variant, problem(n, k, bases, group, activations, dtype, scale, bias), rows

@@ -23,7 +23,7 @@ SOURCE = vector().source(problem(16, 512))
 CALLS = [
     *((problem(4096, 4096), rows) for rows in (1, 16, 128, 2048)),
     *((problem(2560, 6912, activations="int8", dtype=HALF), rows) for rows in (1, 4, 16, 2048)),
-    *((problem(4096, 4096, 3, 64, bias=FLOAT), rows) for rows in (1, 16, 128)),
+    *((problem(4096, 4096, 3, 64, bias=FLOAT), rows) for rows in (1, 16, 128, 1024)),
     (problem(4096, 4096, 4, 128), 8192),
     (problem(1001, 5461, 2, 192, dtype=FLOAT), 16),
 ]
@@ -45,7 +45,8 @@ def test_every_family_compiles_into_good_code(hardware):
                 # Warps that claim more registers than their block was launched with wait for ever.
                 launched = 65536 // (kernel.threads * variant.resident_blocks) // 8 * 8
                 assert f"Used {launched} registers" in log
-    assert families == {"vector", "decode", "prefill", "quantize", "unpack"}
+    everywhere = {"vector", "decode", "prefill", "quantize", "unpack"}
+    assert families == everywhere | ({"pooled"} if hardware.is_hopper else set())
 
 
 @pytest.mark.parametrize("hardware", KNOWN_HARDWARE.values(), ids=KNOWN_HARDWARE)

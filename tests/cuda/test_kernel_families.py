@@ -11,16 +11,18 @@ from forced import (
     HALF,
     decode,
     needs_hopper,
+    pooled,
     problem,
     random_settings,
     vector,
+    wgmma,
 )
 from reference import Case
 
 from bitlinear import PackedTensor
 from bitlinear.backends.cuda import products
 
-SWEPT = ("vector", "decode", "wgmma", "mma", "unpack")
+SWEPT = ("vector", "decode", "wgmma", "pooled", "mma", "unpack")
 FUSED = [name for name in FAMILIES if name != "unpack"]
 
 
@@ -56,6 +58,18 @@ def test_formats_and_tile_edges(real, family):
         check_settings(real, *each)
 
 
+@pytest.mark.parametrize("width", [64, 384, 1024])
+@pytest.mark.parametrize("variant", [wgmma(features=128), pooled()], ids=["wgmma", "pooled"])
+def test_a_block_goes_on_from_tile_to_tile(target, variant, width):
+    settings = problem(64 * target.gpu.hardware.multiprocessors + 2, width, 3, 64, bias=BFLOAT)
+    check_settings(target, usable(target, variant), settings, [9 * variant.tokens - 1])
+
+
+def plainest_group(family):
+    """The pooled kernel has no use for one scale a row, which needs no weights to be summed."""
+    return 128 if family == "pooled" else "row"
+
+
 def rows_of(target, variant, settings, case, x):
     """The vector kernel takes one row at a time."""
     if variant.family != "vector":
@@ -69,17 +83,20 @@ def test_identity_input_gives_back_every_valid_byte(target, family):
     codes = ((quads % 3) << torch.arange(0, 8, 2, device=target.device)).sum(1).to(torch.uint8)
     order = (torch.arange(81)[:, None] + 7 * torch.arange(128)) % 81
     scales = torch.arange(1, 82, device=target.device).half().view(1, 81, 1) / 8
-    case = Case(PackedTensor(codes[order][None], scales, (81, 512), "row"), None, None, "float")
+    settings = problem(81, 512, group=plainest_group(family))
+    by_group = scales.repeat(1, 1, settings.groups)
+    packed = PackedTensor(codes[order][None], by_group, (81, 512), settings.group_size)
+    case = Case(packed, None, None, "float")
     inputs = torch.arange(0, 512, 13 if family == "vector" else 1)
     x = torch.eye(512, device=target.device, dtype=BFLOAT)[inputs]
-    out = rows_of(target, usable(target, FAMILIES[family]), problem(81, 512), case, x)
+    out = rows_of(target, usable(target, FAMILIES[family]), settings, case, x)
     assert torch.equal(out.T.float(), (quads[order].flatten(1) * scales[0].float())[:, inputs])
 
 
 @pytest.mark.parametrize("activations", ["float", "int8"])
 @pytest.mark.parametrize("family", FUSED)
 def test_extreme_rows_stay_apart(target, family, activations):
-    settings = problem(81, 512, activations=activations)
+    settings = problem(81, 512, group=plainest_group(family), activations=activations)
     case = target.case(settings)
     x = case.input(7, dtype=BFLOAT)
     x[1], x[2], x[3] = 0, x[2] * 1e30, x[3] * 1e-20
@@ -90,7 +107,7 @@ def test_extreme_rows_stay_apart(target, family, activations):
     case.check(x[finite], out[finite])
 
 
-@pytest.mark.parametrize("family", FUSED)
+@pytest.mark.parametrize("family", [name for name in FUSED if name != "pooled"])
 def test_float16_holds_large_sums_and_tiny_scales(target, family):
     settings = problem(40, 1024, bases=2, group=128, dtype=HALF, scale=FLOAT)
     case = target.case(settings, scale=1e-8)

@@ -42,6 +42,8 @@ def test_every_plan_can_launch(settings, rows, hardware, may_unpack):
         assert 32 <= kernel.threads <= 1024 and kernel.shared_bytes <= hardware.shared_bytes
     if variant.family == "unpack":
         assert may_unpack and settings.activations == "float"
+    if variant.family == "pooled":
+        assert rows > 128 and (settings.dtype == BFLOAT or settings.scale_dtype == HALF)
     if variant.family == "vector":
         assert rows == 1 and variant.features <= settings.out_features
     if variant.family in ("vector", "decode"):
@@ -62,9 +64,11 @@ def test_every_plan_can_launch(settings, rows, hardware, may_unpack):
         (problem(14336, 4096, 3, 64), 32, "prefill"),
         (problem(4096, 4096, 3, 64), 128, "prefill"),
         (problem(4096, 4096, 3, 64), 8192, "unpack"),
-        (problem(4092, 4096, 3, 64), 8192, "prefill"),
+        (problem(14336, 4096, 3, 64), 512, "pooled"),
+        (problem(14336, 4096, 2, 64), 512, "prefill"),
+        (problem(4092, 4096, 3, 64), 8192, "pooled"),
         (problem(4096, 4096, 3, 64, dtype=HALF, scale=FLOAT), 8192, "prefill"),
-        (problem(4096, 4096, 3, 64, bias=FLOAT, dtype=BFLOAT), 8192, "prefill"),
+        (problem(4096, 4096, 3, 64, bias=FLOAT, dtype=BFLOAT), 8192, "pooled"),
         (problem(4096, 4096, dtype=FLOAT), 2048, "decode"),
     ],
 )
@@ -73,7 +77,9 @@ def test_families(settings, rows, family):
 
 
 @pytest.mark.parametrize("hardware", KNOWN_HARDWARE.values(), ids=KNOWN_HARDWARE)
-@pytest.mark.parametrize("settings", [problem(2560, 6912), problem(1536, 576, 3, 64)])
+@pytest.mark.parametrize(
+    "settings", [problem(2560, 6912), problem(1536, 576, 3, 64), problem(6912, 2560, 3, 64)]
+)
 def test_a_new_row_count_rarely_needs_a_new_kernel(settings, hardware):
     assert len({plan(settings, rows, hardware, True) for rows in range(1, 2049)}) <= 20
 

@@ -29,6 +29,7 @@ def compile_ahead(real, settings, row_counts):
         problem(640, 2560, group="matrix", activations="int8", scale=FLOAT),
         problem(3200, 8640, 2, 128, bias=BFLOAT),
         problem(2049, 5460, bias=FLOAT),
+        problem(2049, 5460, 3, 64, dtype=HALF, bias=HALF),
         problem(5460, 2048, 4, 192, "int8"),
         problem(1000, 4096, 3, "matrix", dtype=FLOAT, scale=FLOAT),
     ],

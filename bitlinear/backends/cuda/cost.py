@@ -1,15 +1,23 @@
 """Rough run times in microseconds, good enough to rank the variants of a call.
 
-The constants were fitted together, to about 15,000 timings of 28 shapes on an H100, so that the
-variant with the least estimate loses little to the fastest. They describe the kernels, and no
-particular shape.
+The constants were fitted to over 15,000 timings of some 30 shapes on an H100, so that the variant
+with the least estimate loses little to the fastest. They describe the kernels, and no particular
+shape.
 """
 
 import torch
 
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda.interface import Hardware
-from bitlinear.backends.cuda.variants import SLAB, Decode, Prefill, Tiled, Variant, scale_comes_last
+from bitlinear.backends.cuda.variants import (
+    SLAB,
+    Decode,
+    Pooled,
+    Prefill,
+    Tiled,
+    Variant,
+    scale_comes_last,
+)
 from bitlinear.packing import ceil_div
 
 
@@ -19,6 +27,8 @@ def microseconds(variant: Variant, problem: Problem, rows: int, hardware: Hardwa
     stacked, together, waves = _occupancy(variant, problem, rows, hardware)
     if isinstance(variant, Decode):
         product = _decode(variant, problem, stacked, together, waves)
+    elif isinstance(variant, Pooled):
+        product = _pooled(variant, problem, waves)
     else:
         product = _prefill(variant, problem, stacked, together, waves)
     return _input_pass(variant, problem, rows) + product + 0.0402 * variant.ranks
@@ -102,6 +112,12 @@ def _prefill_slab(variant: Prefill, problem: Problem, together: int) -> float:
     )
     loading_tokens = size * (0.621 if problem.in_features % 64 else 0.16)
     return busiest + together * (0.0545 + loading_tokens)
+
+
+def _pooled(variant: Pooled, problem: Problem, waves: float) -> float:
+    size = variant.tokens / 128
+    slab = 0.794 + 0.199 * problem.bases + size * (1.07 if problem.in_features % 64 else 0.721)
+    return 1.72 + waves * (1.34 * size + slab * ceil_div(problem.in_features, SLAB // 2) / 2)
 
 
 def _unpack_and_matmul(problem: Problem, rows: int) -> float:

@@ -9,7 +9,7 @@ import torch
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda import cost, tiling
 from bitlinear.backends.cuda.interface import Hardware
-from bitlinear.backends.cuda.variants import Unpack, Variant
+from bitlinear.backends.cuda.variants import Unpack, Variant, dtype_holds_scales
 
 _LONGEST_INT32_SUM = 1 << 18  # inputs; each adds up to 127 * 64
 _TINY_WEIGHT = 3e6  # trits; below this, making a float token fixed point costs more than it saves
@@ -41,6 +41,7 @@ def candidates(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool
     return [
         *(decodes if few_rows or small else []),
         *tiling.wgmma_prefills(problem, rows, hardware),
+        *tiling.pooled_prefills(problem, rows, hardware),
         *([Unpack()] if may_unpack and rows >= 128 else []),
     ]
 
@@ -53,7 +54,7 @@ def _suits_vector(problem: Problem) -> bool:
 
 def can_unpack(problem: Problem) -> bool:
     """cuBLAS must compute the same thing: no int8 rounding, and scales that the dtype can hold."""
-    in_range = problem.dtype == torch.bfloat16 or problem.scale_dtype == torch.float16
     plain = problem.activations == "float" and problem.bias_dtype in (None, problem.dtype)
     # With output rows that are not 16-byte aligned, cuBLAS takes more than twice as long.
-    return in_range and plain and problem.in_features % 8 == problem.out_features % 8 == 0
+    aligned = problem.in_features % 8 == problem.out_features % 8 == 0
+    return dtype_holds_scales(problem) and plain and aligned

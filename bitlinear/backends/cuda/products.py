@@ -58,7 +58,7 @@ def kernel_of(variant: Variant, problem: Problem) -> Kernel:
         OPERANDS * layers + _TENSOR_MAP * isinstance(variant, Prefill),
     )
     if isinstance(variant, Tiled):
-        return kernel._replace(ranks=variant.ranks, spreads=variant.spreads(problem))
+        return kernel._replace(ranks=variant.cluster_blocks, spreads=variant.spreads(problem))
     return kernel
 
 
@@ -134,10 +134,11 @@ def input_stager(
 def _tiled(variant: Tiled, problem: Problem, device: Device) -> Product:
     launch, stage = device.load(kernel_of(variant, problem)), input_stager(variant, problem, device)
     reads_input_as_it_is = not (isinstance(variant, Prefill) or variant.rounded_input(problem))
-    features, tokens = problem.out_features, variant.tokens
+    features, tokens = problem.out_features, variant.PEERS * variant.tokens
     blocks_per_tile_row, most_blocks = variant.blocks(features, 1), sys.maxsize
     if isinstance(variant, Prefill) and variant.persistent:
         most_blocks = device.hardware.multiprocessors * variant.resident_blocks
+        most_blocks -= most_blocks % variant.cluster_blocks
 
     def product(
         x: torch.Tensor,

@@ -7,7 +7,15 @@ import torch
 
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda.interface import Hardware
-from bitlinear.backends.cuda.variants import SLAB, Decode, Prefill, Vector, round_up
+from bitlinear.backends.cuda.variants import (
+    SLAB,
+    Decode,
+    Pooled,
+    Prefill,
+    Vector,
+    dtype_holds_scales,
+    round_up,
+)
 from bitlinear.packing import ceil_div
 
 FEWEST_VECTOR_FEATURES, MOST_VECTOR_FEATURES = 8, 32
@@ -158,6 +166,27 @@ def _wgmma_prefill(
     while variant.stages and variant.shared_bytes(problem) > budget:
         variant = replace(variant, stages=variant.stages - 1)
     return variant
+
+
+def pooled_prefills(problem: Problem, rows: int, hardware: Hardware) -> Iterator[Pooled]:
+    """With fewer than three bases, decoding once for two blocks saves no more than it costs."""
+    if problem.bases < 3 or not dtype_holds_scales(problem):
+        return
+    for tokens, slots, stages in ((128, 4, 6), (192, 3, 4), (256, 3, 4)):
+        variant = Pooled(
+            features=128,
+            tokens=tokens,
+            ranks=1,
+            prefetch_k=0,
+            resident_blocks=1,
+            tiles=1,
+            stages=stages,
+            stage_steps=1,
+            wgmma=True,
+            slots=slots,
+        )
+        if tokens < rows and variant.shared_bytes(problem) <= hardware.shared_bytes:
+            yield variant
 
 
 def mma_prefill(problem: Problem, rows: int, hardware: Hardware) -> Prefill:

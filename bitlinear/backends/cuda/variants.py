@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from bitlinear.backends.base import Problem
+from bitlinear.backends.cuda import wgmma
 from bitlinear.packing import ceil_div
 
 SLAB = 256  # inputs that a warp loads at once
@@ -29,6 +30,11 @@ def group_width(problem: Problem) -> int:
 
 def scale_comes_last(problem: Problem) -> bool:
     return problem.bases == 1 and problem.groups == 1
+
+
+def dtype_holds_scales(problem: Problem) -> bool:
+    """Whether a 16-bit input's dtype has the range of the scales."""
+    return problem.dtype == torch.bfloat16 or problem.scale_dtype == torch.float16
 
 
 @dataclass(frozen=True)
@@ -81,6 +87,8 @@ def declaration(name: str, value: int | torch.dtype) -> str:
 class Tiled(Variant):
     """A product whose clusters of `ranks` blocks each own `features` x `tokens` outputs."""
 
+    PEERS: ClassVar[int] = 1  # blocks that take the same features and different tokens
+
     features: int
     tokens: int
     ranks: int
@@ -93,7 +101,12 @@ class Tiled(Variant):
         return round_up(ceil_div(problem.in_features, self.ranks), SLAB)
 
     def blocks(self, out_features: int, rows: int) -> int:
-        return ceil_div(out_features, self.features) * ceil_div(rows, self.tokens) * self.ranks
+        down = ceil_div(rows, self.PEERS * self.tokens)
+        return ceil_div(out_features, self.features) * down * self.cluster_blocks
+
+    @property
+    def cluster_blocks(self) -> int:
+        return self.ranks * self.PEERS
 
     def rounded_input(self, problem: Problem) -> torch.dtype | None:
         """The dtype in which a separate kernel must hand over int8 values, if one must."""
@@ -173,6 +186,7 @@ class Prefill(Tiled):
 
     family: ClassVar[str] = "prefill"
     STEP_BYTES: ClassVar[int] = 128
+    WEIGHTS_IN_REGISTERS: ClassVar[bool] = True
 
     tiles: int  # of 16 features, for each warp
     stages: int
@@ -215,30 +229,35 @@ class Prefill(Tiled):
         partials = self._partial_sum_bytes(1, cells, self.tiles) if self.ranks > 1 else 16
         codes = problem.bases * 2 * self.tiles * 64 * (8 * self.operand(problem).itemsize + 2)
         scales = 32 if scale_comes_last(problem) else problem.bases * 256 * self.tiles
+        return ring + self.warps * (codes + scales) + partials + self._small_bytes(problem)
+
+    def _small_bytes(self, problem: Problem) -> int:
+        """Each warp's token factors, and the barriers of the tokens."""
         factors = 4 * self.tokens if problem.activations == "int8" else 16
-        return ring + self.warps * (codes + scales + factors) + partials + 16 * self.stages
+        return self.warps * factors + 16 * self.stages
 
     def preamble(self, problem: Problem) -> list[str]:
-        wgmma = _wgmma_macros(self.tokens, self.operand(problem)) if self.wgmma else []
-        whole_stores = problem.out_features % (2 * self.tiles) == 0
-        return [*super().preamble(problem), *wgmma, declaration("whole_stores", whole_stores)]
+        macros = wgmma.macros(self.tokens, self.operand(problem), self.WEIGHTS_IN_REGISTERS)
+        whole_stores = declaration("whole_stores", problem.out_features % (2 * self.tiles) == 0)
+        return [*super().preamble(problem), *(macros if self.wgmma else []), whole_stores]
 
 
-def _wgmma_macros(tokens: int, operand: torch.dtype) -> list[str]:
-    count = tokens // 2
-    if operand == torch.int8:
-        types, constraint, signs_and_transpose = "k32.s32.s8.s8", "+r", ""
-    else:
-        name = "f16" if operand == torch.float16 else "bf16"
-        types, constraint, signs_and_transpose = f"k16.f32.{name}.{name}", "+f", ", 1, 1, 0"
-    sums = ", ".join(f"%{index}" for index in range(count))
-    weights = ", ".join(f"%{count + index}" for index in range(4))
-    instruction = (
-        f"wgmma.mma_async.sync.aligned.m64n{tokens}{types} "
-        f"{{{sums}}}, {{{weights}}}, %{count + 4}, 1{signs_and_transpose};"
-    )
-    operands = ", ".join(f'"{constraint}"(sums[{index}])' for index in range(count))
-    return [f'#define WGMMA_INSTRUCTION "{instruction}"', f"#define WGMMA_SUMS(sums) {operands}"]
+@dataclass(frozen=True)
+class Pooled(Prefill):
+    """See kernels/pooled.cu."""
+
+    family: ClassVar[str] = "pooled"
+    PEERS: ClassVar[int] = 2
+    WEIGHTS_IN_REGISTERS: ClassVar[bool] = False
+
+    slots: int  # in the ring of weights, each of two steps
+
+    def spreads(self, problem: Problem) -> bool:
+        return False
+
+    def shared_bytes(self, problem: Problem) -> int:
+        rings = (2 * self.slots * self.features + self.stages * self.tokens) * self.STEP_BYTES
+        return rings + 16 * self.slots + self._small_bytes(problem)
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,7 @@ inline Words load_four_matrices(const void* row) {
 struct OperandRows {
   u32 words[2][8];
 
+  OperandRows() = default;
   explicit OperandRows(const Words& a) {
     const auto all = exchange(a);
     for (int row = 0; row < 2; row++)
@@ -115,14 +116,14 @@ void mma(Sum* sums, const Words& a, u32 b0, u32 b1) {
 }
 
 struct Mbarrier {
-  u8 expected, arrived, phase;
+  u32 expected : 15, arrived : 15, phase : 1;
   int bytes;
   void advance() {
     if (arrived == expected && bytes == 0) arrived = 0, phase ^= 1;
     stalled = false;
   }
 };
-inline void init_barrier(u64* barrier, int arrivals) { at<Mbarrier>(barrier) = {u8(arrivals)}; }
+inline void init_barrier(u64* barrier, int arrivals) { at<Mbarrier>(barrier) = {u32(arrivals)}; }
 inline void publish_barriers() {}
 inline void count_bytes(u64* barrier, int bytes) {
   at<Mbarrier>(barrier).bytes -= bytes, at<Mbarrier>(barrier).advance();
@@ -141,6 +142,18 @@ inline void send_to_rank(int rank, Floats* shared, const Floats& values, u64* ba
   const long distance = blocks[rank].shared - shared_memory();
   at<Floats>(reinterpret_cast<u8*>(shared) + distance) = values;
   count_bytes(barrier + distance / 8, sizeof values);
+}
+
+inline void arrive_at_rank(int rank, u64* barrier) {
+  arrive(barrier + (blocks[rank].shared - shared_memory()) / 8);
+}
+
+inline void publish_stores() {}
+inline void copy_to_rank(int rank, void* shared, int bytes, u64* barrier) {
+  require(u64(shared) % 16 == 0 && self->block->holds(shared, bytes), "bulk copy");
+  const long distance = blocks[rank].shared - shared_memory();
+  memcpy(static_cast<u8*>(shared) + distance, shared, bytes);
+  count_bytes(barrier + distance / 8, bytes);
 }
 
 template <int kCount>
@@ -166,6 +179,7 @@ inline void copy_box(void* shared, const TensorMap& map, int column, int row, u6
   count_bytes(barrier, bytes);
 }
 
+inline bool is_elected() { return __syncwarp(), lane() == 0; }
 inline void wgmma_fence() {}
 inline void wgmma_commit() { self->wgmmas.commit(); }
 template <int kPending>
@@ -179,13 +193,30 @@ inline u32 wgmma_address(const void* shared) {
 }
 
 template <class T, class Sum, int kCount>
-void wgmma(Sum (&sums)[kCount], const Words& a, u32 address) {
-  self->wgmmas.add([&sums, b = shared_memory() + 16 * address, rows = OperandRows(a)] {
-    for (int i = 0; i < kCount; i++) {
-      u32 column[8];
-      for (int j = 0; j < 8; j++)
-        column[j] = at<u32>(swizzled(b + (i / 4 * 8 + lane() % 4 * 2 + i % 2) * 128 + 4 * j));
-      rows.add_product<T>(sums[i], i / 2 % 2, column);
+void multiply_by_tile(Sum (&sums)[kCount], const OperandRows& rows, u32 address) {
+  const u8* b = shared_memory() + 16 * address;
+  for (int i = 0; i < kCount; i++) {
+    u32 column[8];
+    for (int j = 0; j < 8; j++)
+      column[j] = at<u32>(swizzled(b + (i / 4 * 8 + lane() % 4 * 2 + i % 2) * 128 + 4 * j));
+    rows.add_product<T>(sums[i], i / 2 % 2, column);
+  }
+}
+
+template <class T, class Sum, int kCount>
+void wgmma(Sum (&sums)[kCount], const Words& a, u32 b) {
+  self->wgmmas.add([&sums, b, rows = OperandRows(a)] { multiply_by_tile<T>(sums, rows, b); });
+}
+
+template <class T, int kEightRowsApart, class Sum, int kCount>
+void wgmma_from_shared(Sum (&sums)[kCount], u32 a, u32 b) {
+  self->wgmmas.add([&sums, a, b] {
+    OperandRows rows;
+    for (int row = 0; row < 2; row++) {
+      const int offset = (threadIdx.x / 32 % 4 * 2 + row) * kEightRowsApart + lane() / 4 * 128;
+      for (int i = 0; i < 8; i++)
+        rows.words[row][i] = at<u32>(swizzled(shared_memory() + 16 * a + offset + 4 * i));
     }
+    multiply_by_tile<T>(sums, rows, b);
   });
 }
