@@ -133,7 +133,7 @@ class _Checker:
         self.seen[codes] = True
         problem = route.problem
         x, fused = x.view(-1, problem.in_features), out.view(-1, problem.out_features)
-        if not route.fused:
+        if not route.fused or _matmul_rounds_to_tf32(x):
             fused = torch.full_like(fused, torch.nan)
             try:
                 product = dispatch.fused_product(problem, x.device, may_unpack=False)
@@ -154,6 +154,12 @@ class _Checker:
         if message not in self.reported:
             self.reported.add(message)
             warnings.warn(message, dispatch.FallbackWarning, stacklevel=2)
+
+
+def _matmul_rounds_to_tf32(x: torch.Tensor) -> bool:
+    """A result from cuBLAS then misses the float32 tolerance, as the caller allowed."""
+    asked_for = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return asked_for and x.is_cuda and x.dtype == torch.float32
 
 
 def _compare(

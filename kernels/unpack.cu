@@ -3,8 +3,49 @@
 #include "codes.cuh"
 #include "layer.cuh"
 
-constexpr int kOctets = kIn / 8;  // a thread turns two bytes of codes into one 16-byte store
-static_assert(kIn % 8 == 0 && sizeof(Value) == 2);
+constexpr int kOctets = kIn / 8;  // a thread turns two bytes of codes into eight weights
+static_assert(kIn % 8 == 0);
+
+// Eight neighbouring weights, summed over the bases.
+template <class T>
+struct Octet {
+  Words pairs = {};
+
+  DEVICE void add(u32 codes, Scale stored_scale) {
+    const u32 trits = spread(recode(codes), 0);
+    const float scale = to_float(stored_scale);
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      pairs[i] = fma_pair<T>(pick_pair(trits, i), round_pair<T>(scale, scale), pairs[i]);
+  }
+
+  DEVICE void store(T* out, bool inside) {
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      pairs[i] = fma_pair<T>(pairs[i], round_pair<T>(kCodeUnit<T>, kCodeUnit<T>), 0);
+    if (inside) at<Words>(out) = pairs;
+  }
+};
+
+template <>
+struct Octet<float> {
+  Floats fours[2] = {};
+
+  // A code at the top of a float32 is 0 or +-2, as it is in a bfloat16.
+  DEVICE void add(u32 codes, Scale stored_scale) {
+    const u32 recoded = recode(codes);
+    const float scale = to_float(stored_scale) * kCodeUnit<float>;
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+      fours[i / 4][i % 4] += __uint_as_float(recoded << (30 - 2 * i) & 0xC0000000) * scale;
+  }
+
+  DEVICE void store(float* out, bool inside) {
+    if (!inside) return;
+    at<Floats>(out) = fours[0];
+    at<Floats>(out + 4) = fours[1];
+  }
+};
 
 // Left to itself, ptxas aims at 32 registers and gets there by waiting for each load in turn.
 extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
@@ -32,19 +73,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   Value* out = operands.out + u64(first) * kIn + k;
 #pragma unroll
   for (int row = 0; row < kFeaturesEach; row++) {
-    Words pairs = {};
+    Octet<Value> octet;
 #pragma unroll
-    for (int base = 0; base < kBases; base++) {
-      const u32 trits = spread(recode(codes[base][row]), 0);
-      const float scale = to_float(scales[base][row]);
-#pragma unroll
-      for (int i = 0; i < 4; i++)
-        pairs[i] = fma_pair<Value>(pick_pair(trits, i), round_pair<Value>(scale, scale), pairs[i]);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; i++)
-      pairs[i] =
-          fma_pair<Value>(pairs[i], round_pair<Value>(kCodeUnit<Value>, kCodeUnit<Value>), 0);
-    if (row < rows) at<Words>(out + row * kIn) = pairs;
+    for (int base = 0; base < kBases; base++) octet.add(codes[base][row], scales[base][row]);
+    octet.store(out + row * kIn, row < rows);
   }
 }

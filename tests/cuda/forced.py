@@ -114,6 +114,7 @@ def random_settings(family, seed):
     elif family == "mma":
         variant = mma(pick([1, 2]) if bases == 1 else 1, pick([32, 64]))
     else:
+        dtype = DTYPES[seed // 2 % 3]
         k, activations, bias = -(-k // 8) * 8, "float", bias and dtype
         scale = HALF if dtype == HALF else scale
         return (

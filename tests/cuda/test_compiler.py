@@ -24,7 +24,7 @@ CALLS = [
     *((problem(4096, 4096), rows) for rows in (1, 16, 128, 2048)),
     *((problem(2560, 6912, activations="int8", dtype=HALF), rows) for rows in (1, 4, 16, 2048)),
     *((problem(4096, 4096, 3, 64, bias=FLOAT), rows) for rows in (1, 16, 128, 1024)),
-    (problem(4096, 4096, 4, 128), 8192),
+    *((problem(4096, 4096, 4, 128, dtype=dtype), 8192) for dtype in (BFLOAT, FLOAT)),
     (problem(1001, 5461, 2, 192, dtype=FLOAT), 16),
 ]
 

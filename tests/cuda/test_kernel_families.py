@@ -51,7 +51,7 @@ def test_emulated_formats_and_tile_edges(emulated, family, seed):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", SWEPT)
 def test_formats_and_tile_edges(real, family):
-    drawn = [random_settings(family, seed) for seed in range(12 if family == "unpack" else 48)]
+    drawn = [random_settings(family, seed) for seed in range(24 if family == "unpack" else 48)]
     drawn = [each for each in drawn if real.gpu.hardware.is_hopper or not needs_hopper(each[0])]
     real.gpu.load_ahead(kernel for each in drawn for kernel in products.kernels_of(*each[:2]))
     for each in drawn:

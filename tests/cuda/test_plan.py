@@ -48,7 +48,7 @@ def test_every_plan_can_launch(settings, rows, hardware, may_unpack):
         assert rows == 1 and variant.features <= settings.out_features
     if variant.family in ("vector", "decode"):
         assert variant.features <= variant.block_threads()
-    else:
+    elif variant.family != "unpack":
         assert settings.dtype != FLOAT
 
 
@@ -70,6 +70,10 @@ def test_every_plan_can_launch(settings, rows, hardware, may_unpack):
         (problem(4096, 4096, 3, 64, dtype=HALF, scale=FLOAT), 8192, "prefill"),
         (problem(4096, 4096, 3, 64, bias=FLOAT, dtype=BFLOAT), 8192, "pooled"),
         (problem(4096, 4096, dtype=FLOAT), 2048, "decode"),
+        (problem(4096, 4096, 2, 128, dtype=FLOAT), 128, "decode"),
+        (problem(4096, 4096, 3, 64, dtype=FLOAT), 32, "decode"),
+        (problem(4096, 4096, 3, 64, dtype=FLOAT, scale=BFLOAT), 512, "unpack"),
+        (problem(4096, 4096, 3, 64, "int8", dtype=FLOAT), 512, "decode"),
     ],
 )
 def test_families(settings, rows, family):

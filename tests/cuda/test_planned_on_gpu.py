@@ -76,10 +76,11 @@ def test_a_weight_of_more_than_2_to_the_32_bytes(real):
         assert not y[:, :-256].any()
 
 
-def test_unpacking_goes_through_bounded_scratch(real):
-    settings = problem(20000, 8192, 3, 64, bias=BFLOAT)
+@pytest.mark.parametrize(("dtype", "width"), [(BFLOAT, 8192), (FLOAT, 2560)], ids=str)
+def test_unpacking_goes_through_bounded_scratch(real, dtype, width):
+    settings = problem(20000, width, 3, 64, dtype=dtype, bias=dtype)
     case = real.case(settings)
-    x = case.input(16, dtype=BFLOAT)
+    x = case.input(16, dtype=dtype)
     x @ x.T  # cuBLAS keeps a workspace from its first call
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

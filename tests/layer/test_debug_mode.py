@@ -35,6 +35,16 @@ def test_the_real_kernel_is_clean(device, activations):
     assert [check.ok for check in checks] == [True] * 4
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_unpacked_float32_is_clean_with_any_matmul_setting(precision, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+    case = random_case(1024, 1024, 3, 64, device="cuda")
+    with bitlinear.debug() as checks:
+        case.layer("auto")(case.input(512, dtype=torch.float32))
+    assert [(check.ok, check.tolerance) for check in checks] == [(True, 2e-5)]
+
+
 def test_a_wrong_backend_is_caught_by_layer_name(fake_backend, device, caplog):
     fake_backend(device.type, spoil=spoil_down)
     model, x = two_layers(device), torch.randn(3, 64, device=device)

@@ -18,6 +18,8 @@ _TINY_WEIGHT = 3e6  # trits; below this, making a float token fixed point costs 
 def plan(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> Variant:
     if rows == 1 and _suits_vector(problem):
         return tiling.vector(problem, hardware)
+    if may_unpack and can_unpack(problem) and _suits_float32_unpack(problem, rows):
+        return Unpack()
     return min(
         candidates(problem, rows, hardware, may_unpack),
         key=lambda variant: cost.microseconds(variant, problem, rows, hardware),
@@ -25,7 +27,7 @@ def plan(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> V
 
 
 def candidates(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> list[Variant]:
-    """The variants, other than the vector kernel, that can run the call and might be fastest."""
+    """The variants for `cost` to rank: those that can run the call and might be fastest."""
     decodes: list[Variant] = list(tiling.decodes(problem, rows, hardware))
     if rows <= 2 or problem.dtype == torch.float32 or problem.in_features >= _LONGEST_INT32_SUM:
         return decodes
@@ -52,9 +54,17 @@ def _suits_vector(problem: Problem) -> bool:
     return problem.out_features >= tiling.FEWEST_VECTOR_FEATURES and not (sixteen_bit and tiny)
 
 
+def _suits_float32_unpack(problem: Problem, rows: int) -> bool:
+    """Float32 multiplies each base apart, so three take about twice as long as cuBLAS."""
+    if problem.dtype != torch.float32 or problem.bases < 3:
+        return False
+    passes = rows * problem.bases
+    return passes >= 256 and passes * problem.out_features * problem.in_features >= 1e9
+
+
 def can_unpack(problem: Problem) -> bool:
     """cuBLAS must compute the same thing: no int8 rounding, and scales that the dtype can hold."""
     plain = problem.activations == "float" and problem.bias_dtype in (None, problem.dtype)
-    # With output rows that are not 16-byte aligned, cuBLAS takes more than twice as long.
-    aligned = problem.in_features % 8 == problem.out_features % 8 == 0
-    return dtype_holds_scales(problem) and plain and aligned
+    # With 16-bit output rows that are not 16-byte aligned, cuBLAS takes more than twice as long.
+    fast_output = problem.dtype == torch.float32 or problem.out_features % 8 == 0
+    return dtype_holds_scales(problem) and plain and fast_output and problem.in_features % 8 == 0

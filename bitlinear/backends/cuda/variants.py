@@ -33,8 +33,8 @@ def scale_comes_last(problem: Problem) -> bool:
 
 
 def dtype_holds_scales(problem: Problem) -> bool:
-    """Whether a 16-bit input's dtype has the range of the scales."""
-    return problem.dtype == torch.bfloat16 or problem.scale_dtype == torch.float16
+    """Whether the input's dtype has the range of the scales."""
+    return problem.dtype != torch.float16 or problem.scale_dtype == torch.float16
 
 
 @dataclass(frozen=True)
