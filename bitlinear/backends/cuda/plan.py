@@ -18,8 +18,6 @@ _TINY_WEIGHT = 3e6  # trits; below this, making a float token fixed point costs 
 def plan(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> Variant:
     if rows == 1 and _suits_vector(problem):
         return tiling.vector(problem, hardware)
-    if may_unpack and can_unpack(problem) and _suits_float32_unpack(problem, rows):
-        return Unpack()
     return min(
         candidates(problem, rows, hardware, may_unpack),
         key=lambda variant: cost.microseconds(variant, problem, rows, hardware),
@@ -27,12 +25,14 @@ def plan(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> V
 
 
 def candidates(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> list[Variant]:
-    """The variants for `cost` to rank: those that can run the call and might be fastest."""
+    """The variants, other than the vector kernel, that can run the call and might be fastest."""
+    may_unpack = may_unpack and can_unpack(problem)
+    if may_unpack and _suits_float32_unpack(problem, rows):
+        return [Unpack()]
     decodes: list[Variant] = list(tiling.decodes(problem, rows, hardware))
     if rows <= 2 or problem.dtype == torch.float32 or problem.in_features >= _LONGEST_INT32_SUM:
         return decodes
     few_rows = rows <= 2 * tiling.DECODE_ROWS
-    may_unpack = may_unpack and can_unpack(problem)
     if not hardware.is_hopper:
         if few_rows:
             return decodes
@@ -58,7 +58,7 @@ def _suits_float32_unpack(problem: Problem, rows: int) -> bool:
     """Float32 multiplies each base apart, so three take about twice as long as cuBLAS."""
     if problem.dtype != torch.float32 or problem.bases < 3:
         return False
-    passes = rows * problem.bases
+    passes = rows * problem.bases  # the limits below are estimated from timings at 128 rows and up
     return passes >= 256 and passes * problem.out_features * problem.in_features >= 1e9
 
 
