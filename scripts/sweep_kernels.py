@@ -19,6 +19,7 @@ from bitlinear.backends.cuda.interface import Device, Hardware
 from bitlinear.backends.cuda.plan import candidates, plan
 from bitlinear.backends.cuda.variants import Variant, round_up
 from bitlinear.benchmark.workloads import LayerFormat, Shape
+from bitlinear.checkpoints.stored import MODEL_DTYPES
 from bitlinear.packing import ceil_div, pack_trits
 
 SHAPES = ["576x1536", "1536x576", "640x2560", "3200x8640", "2048x5460", "5460x2048", "128256x2560"]
@@ -76,7 +77,7 @@ class Stopwatch:
             graph.capture_end()
             out.fill_(torch.nan)
             times.append(self._replay(graph) / len(weights))
-            results.append(out[-256:].float())
+            results.append(out[-256:].to(torch.float32, copy=True))
             if not (results[-1] - results[0]).norm() < 1e-2 * results[0].norm():
                 raise RuntimeError(f"{variant} and {variants[0]} disagree on {problem}")
         return times
@@ -104,10 +105,10 @@ class Stopwatch:
         return 1000 * statistics.median(start.elapsed_time(end) for start, end in events[1:])
 
 
-def problem_of(shape: str, layer_format: str) -> Problem:
+def problem_of(shape: str, layer_format: str, dtype: str) -> Problem:
     out_features, in_features = Shape.parse(shape)
     bases, group_size, activations = LayerFormat.parse(layer_format)
-    dtypes = (torch.bfloat16, torch.float16, None)
+    dtypes = (MODEL_DTYPES[dtype], torch.float16, None)
     return Problem(out_features, in_features, bases, group_size, activations, *dtypes)
 
 
@@ -125,6 +126,7 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", default=SHAPES, metavar="OUTxIN")
     parser.add_argument("--rows", nargs="+", type=int, default=ROWS)
     parser.add_argument("--formats", nargs="+", default=FORMATS)
+    parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"], default="bfloat16")
     args = parser.parse_args()
     if not torch.cuda.is_available() or torch.cuda.get_device_capability(0) != (9, 0):
         sys.exit("the sweep needs a Hopper GPU")
@@ -135,7 +137,7 @@ def main() -> None:
     stopwatch = Stopwatch(gpu)
     behind_any, behind_others = [], []
     for shape, layer_format, rows in itertools.product(args.shapes, args.formats, args.rows):
-        problem = problem_of(shape, layer_format)
+        problem = problem_of(shape, layer_format, args.dtype)
         variants = rivals(problem, rows, gpu.hardware)
         gpu.load_ahead(kernel for each in variants for kernel in products.kernels_of(each, problem))
         times = dict(zip(variants, stopwatch.microseconds(problem, rows, variants), strict=True))

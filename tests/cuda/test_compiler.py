@@ -25,6 +25,7 @@ CALLS = [
     *((problem(2560, 6912, activations="int8", dtype=HALF), rows) for rows in (1, 4, 16, 2048)),
     *((problem(4096, 4096, 3, 64, bias=FLOAT), rows) for rows in (1, 16, 128, 1024)),
     *((problem(4096, 4096, 4, 128, dtype=dtype), 8192) for dtype in (BFLOAT, FLOAT)),
+    (problem(13824, 2560, 3, 64, dtype=FLOAT), 16),
     (problem(1001, 5461, 2, 192, dtype=FLOAT), 16),
 ]
 

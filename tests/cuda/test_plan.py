@@ -71,13 +71,21 @@ def test_every_plan_can_launch(settings, rows, hardware, may_unpack):
         (problem(4096, 4096, 3, 64, bias=FLOAT, dtype=BFLOAT), 8192, "pooled"),
         (problem(4096, 4096, dtype=FLOAT), 2048, "decode"),
         (problem(4096, 4096, 2, 128, dtype=FLOAT), 128, "decode"),
+        (problem(640, 2560, 2, 128, dtype=FLOAT), 2048, "unpack"),
         (problem(4096, 4096, 3, 64, dtype=FLOAT), 32, "decode"),
+        (problem(2560, 6912, 4, 64, dtype=FLOAT), 64, "unpack"),
         (problem(4096, 4096, 3, 64, dtype=FLOAT, scale=BFLOAT), 512, "unpack"),
         (problem(4096, 4096, 3, 64, "int8", dtype=FLOAT), 512, "decode"),
     ],
 )
 def test_families(settings, rows, family):
     assert plan(settings, rows, H100, may_unpack=True).family == family
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT, FLOAT], ids=str)
+def test_a_small_gpu_does_not_make_unpacking_look_fast(dtype):
+    small = H100._replace(multiprocessors=16)
+    assert plan(problem(4096, 4096, dtype=dtype), 128, small, may_unpack=True).family != "unpack"
 
 
 @pytest.mark.parametrize("hardware", KNOWN_HARDWARE.values(), ids=KNOWN_HARDWARE)

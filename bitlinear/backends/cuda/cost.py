@@ -16,14 +16,17 @@ from bitlinear.backends.cuda.variants import (
     Prefill,
     Tiled,
     Variant,
+    multiplies_float32,
     scale_comes_last,
 )
 from bitlinear.packing import ceil_div
 
+_FITTED_MULTIPROCESSORS = 132
+
 
 def microseconds(variant: Variant, problem: Problem, rows: int, hardware: Hardware) -> float:
     if not isinstance(variant, (Decode, Prefill)):
-        return _unpack_and_matmul(problem, rows)
+        return _unpack_and_matmul(problem, rows, hardware)
     stacked, together, waves = _occupancy(variant, problem, rows, hardware)
     if isinstance(variant, Decode):
         product = _decode(variant, problem, stacked, together, waves)
@@ -81,8 +84,10 @@ def _decode_tile(variant: Decode, problem: Problem) -> float:
     narrow_loads = 0.0425 * problem.bases * bool(problem.in_features % 64)
     if problem.activations == "int8":
         return 0.122 + 0.136 * problem.bases * scaled + narrow_loads
-    extra_terms = 0.162 * ceil_div(variant.tokens, 8) * (problem.dtype == torch.float32)
-    return (0.184 + extra_terms) * problem.bases + 0.0624 * scaled + narrow_loads
+    if multiplies_float32(problem):
+        products = ceil_div(variant.tokens, 8) * (0.122 + 0.108 * problem.bases)
+        return products + (0.0767 + 0.163 * (problem.groups > 1)) * problem.bases + narrow_loads
+    return 0.184 * problem.bases + 0.0624 * scaled + narrow_loads
 
 
 def _prefill(
@@ -120,10 +125,14 @@ def _pooled(variant: Pooled, problem: Problem, waves: float) -> float:
     return 1.72 + waves * (1.34 * size + slab * ceil_div(problem.in_features, SLAB // 2) / 2)
 
 
-def _unpack_and_matmul(problem: Problem, rows: int) -> float:
-    per_row = 2.41e-9 if problem.in_features % 512 else 2.25e-9
-    per_feature = problem.in_features * (1.05e-6 + per_row * rows) + 2.12e-7 * rows
-    return 5.3 + problem.out_features * per_feature
+def _unpack_and_matmul(problem: Problem, rows: int, hardware: Hardware) -> float:
+    if multiplies_float32(problem):  # torch leaves TF32 off by default
+        launches, per_feature = 10.0, problem.in_features * (3.38e-6 + 3.98e-8 * rows)
+    else:
+        launches, per_row = 5.3, 2.41e-9 if problem.in_features % 512 else 2.25e-9
+        per_feature = problem.in_features * (1.05e-6 + per_row * rows) + 2.12e-7 * rows
+    slowness = _FITTED_MULTIPROCESSORS / hardware.multiprocessors
+    return launches + slowness * problem.out_features * per_feature
 
 
 def _soft_maximum(*limits: float) -> float:

@@ -27,10 +27,10 @@ def plan(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> V
 def candidates(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> list[Variant]:
     """The variants, other than the vector kernel, that can run the call and might be fastest."""
     may_unpack = may_unpack and can_unpack(problem)
-    if may_unpack and _suits_float32_unpack(problem, rows):
-        return [Unpack()]
     decodes: list[Variant] = list(tiling.decodes(problem, rows, hardware))
-    if rows <= 2 or problem.dtype == torch.float32 or problem.in_features >= _LONGEST_INT32_SUM:
+    if problem.dtype == torch.float32:
+        return [*decodes, Unpack()] if may_unpack and rows > tiling.DECODE_ROWS else decodes
+    if rows <= 2 or problem.in_features >= _LONGEST_INT32_SUM:
         return decodes
     few_rows = rows <= 2 * tiling.DECODE_ROWS
     if not hardware.is_hopper:
@@ -52,14 +52,6 @@ def _suits_vector(problem: Problem) -> bool:
     sixteen_bit = problem.activations == "float" and problem.dtype != torch.float32
     tiny = problem.bases * problem.out_features * problem.in_features <= _TINY_WEIGHT
     return problem.out_features >= tiling.FEWEST_VECTOR_FEATURES and not (sixteen_bit and tiny)
-
-
-def _suits_float32_unpack(problem: Problem, rows: int) -> bool:
-    """Float32 multiplies each base apart, so three take about twice as long as cuBLAS."""
-    if problem.dtype != torch.float32 or problem.bases < 3:
-        return False
-    passes = rows * problem.bases  # the limits below are estimated from timings at 128 rows and up
-    return passes >= 256 and passes * problem.out_features * problem.in_features >= 1e9
 
 
 def can_unpack(problem: Problem) -> bool:

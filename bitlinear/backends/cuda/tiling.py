@@ -14,6 +14,7 @@ from bitlinear.backends.cuda.variants import (
     Prefill,
     Vector,
     dtype_holds_scales,
+    multiplies_float32,
     round_up,
 )
 from bitlinear.packing import ceil_div
@@ -73,13 +74,16 @@ def _decode(problem: Problem, rows: int, hardware: Hardware, ranks: int, here: b
     tokens, slabs = _decode_tokens(rows), _slabs(problem)
     clusters = _decode_clusters(rows, hardware, ranks)
 
+    # Float32 multiplies each base apart, and spills if more than eight warps share the registers.
+    eight_warps = multiplies_float32(problem) and problem.bases > 1
+    most_tiles = 8 if eight_warps or problem.bases == 2 else 16
     all_tiles = ceil_div(problem.out_features, 16)
-    block_tiles = _even_share(ceil_div(all_tiles, clusters), 8 if problem.bases == 2 else 16)
+    block_tiles = _even_share(ceil_div(all_tiles, clusters), most_tiles)
     if here:
         block_tiles = _power_of_two(block_tiles)
     elif ranks == 5 and slabs == 2 * ranks:  # such short blocks do better small, and stacked
         block_tiles = min(block_tiles, 4)
-    if problem.dtype == torch.float32 and problem.activations == "float" and tokens > 8:
+    if multiplies_float32(problem) and tokens > 8:
         block_tiles = max(block_tiles, 2)  # one warp's registers cannot stage so many tokens
     # Two tiles a warp halve the reads of the tokens, where registers allow.
     sixteen_bit = problem.dtype != torch.float32
@@ -88,7 +92,7 @@ def _decode(problem: Problem, rows: int, hardware: Hardware, ranks: int, here: b
     warps_n = ceil_div(block_tiles, tiles)
 
     # Eight warps leave room for a second block, of this kernel or of the next.
-    if block_tiles * clusters < all_tiles and problem.bases > 1:
+    if eight_warps or (block_tiles * clusters < all_tiles and problem.bases > 1):
         most_warps = 8
     elif _code_bytes(problem) < 14e6 and not here:
         most_warps = 12 if warps_n == 6 else 8

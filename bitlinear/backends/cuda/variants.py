@@ -32,6 +32,10 @@ def scale_comes_last(problem: Problem) -> bool:
     return problem.bases == 1 and problem.groups == 1
 
 
+def multiplies_float32(problem: Problem) -> bool:
+    return problem.dtype == torch.float32 and problem.activations == "float"
+
+
 def dtype_holds_scales(problem: Problem) -> bool:
     """Whether the input's dtype has the range of the scales."""
     return problem.dtype != torch.float16 or problem.scale_dtype == torch.float16
@@ -170,7 +174,7 @@ class Decode(Tiled):
         stage_k, rank_k = SLAB * self.warps_k, self.rank_k(problem)
         slots = 1 if self.quantize_here else min(2, ceil_div(rank_k, stage_k))
         size = 1 if problem.activations == "int8" else 2
-        terms = 3 if problem.activations == "float" and problem.dtype == torch.float32 else 1
+        terms = 3 if multiplies_float32(problem) else 1
         pitch = (rank_k if self.quantize_here else stage_k) // 64 * (64 * size + 16) + 64
         inputs = slots * terms * self.tokens * pitch
         cells = self.features // 16 * ceil_div(self.tokens, 8)
