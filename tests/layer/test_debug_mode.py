@@ -39,10 +39,12 @@ def test_the_real_kernel_is_clean(device, activations):
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
 def test_unpacked_float32_is_clean_with_any_matmul_setting(precision, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
-    case = random_case(1024, 1024, 3, 64, device="cuda")
+    case = random_case(2560, 2560, 4, 64, device="cuda")
+    x = case.input(2048, dtype=torch.float32)
     with bitlinear.debug() as checks:
-        case.layer("auto")(case.input(512, dtype=torch.float32))
+        y = case.layer("auto")(x)
     assert [(check.ok, check.tolerance) for check in checks] == [(True, 2e-5)]
+    assert not torch.equal(y, case.layer("fused")(x)), "the planner did not unpack this case"
 
 
 def test_a_wrong_backend_is_caught_by_layer_name(fake_backend, device, caplog):
