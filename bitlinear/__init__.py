@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from bitlinear import swap
 from bitlinear.checkpoints import from_cortex, load, load_into, load_tokenizer, save
-from bitlinear.checkpoints.registration import adopting, register_with_transformers
+from bitlinear.checkpoints.hf.registration import adopting, register_with_transformers
 from bitlinear.crosscheck import debug
 from bitlinear.decoding import SlowGenerationWarning, generate
 from bitlinear.fitting import pack
@@ -12,7 +12,7 @@ from bitlinear.layer import BitLinear
 from bitlinear.packing import PackedTensor
 
 if TYPE_CHECKING:
-    from bitlinear.checkpoints.quantizer import BitLinearConfig as BitLinearConfig
+    from bitlinear.checkpoints.hf.quantizer import BitLinearConfig as BitLinearConfig
 
 # BitLinearConfig is public too, but naming it here would make `import *` need transformers.
 __all__ = [
@@ -36,10 +36,10 @@ convert = adopting(swap.convert)
 def __getattr__(name: str) -> Any:
     if name != "BitLinearConfig":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from bitlinear.checkpoints.extras import require
+    from bitlinear.checkpoints.storage.extras import require
 
     require("transformers", "BitLinearConfig")
-    from bitlinear.checkpoints.quantizer import BitLinearConfig
+    from bitlinear.checkpoints.hf.quantizer import BitLinearConfig
 
     return BitLinearConfig
 

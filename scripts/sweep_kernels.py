@@ -19,7 +19,7 @@ from bitlinear.backends.cuda.interface import Device, Hardware
 from bitlinear.backends.cuda.plan import candidates, plan
 from bitlinear.backends.cuda.variants import Variant, round_up
 from bitlinear.benchmark.workloads import LayerFormat, Shape
-from bitlinear.checkpoints.stored import MODEL_DTYPES
+from bitlinear.checkpoints.storage.stored import MODEL_DTYPES
 from bitlinear.packing import ceil_div, pack_trits
 
 SHAPES = ["576x1536", "1536x576", "640x2560", "3200x8640", "2048x5460", "5460x2048", "128256x2560"]

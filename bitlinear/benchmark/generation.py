@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from bitlinear.benchmark.workloads import LayerFormat, presets
-from bitlinear.checkpoints.extras import require
+from bitlinear.checkpoints.storage.extras import require
 from bitlinear.decoding import generate
 from bitlinear.layer import BitLinear
 from bitlinear.packing import PackedTensor, scales_shape

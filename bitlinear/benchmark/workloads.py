@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from bitlinear.backends.base import Activations
-from bitlinear.checkpoints.extras import require
 from bitlinear.checkpoints.readers import read_headers
+from bitlinear.checkpoints.storage.extras import require
 from bitlinear.packing import GroupSize, check_bases, check_group_size
 from bitlinear.swap.selection import select_layers
 

@@ -5,7 +5,7 @@ from bitlinear.checkpoints.packer import pack_checkpoint
 from bitlinear.checkpoints.readers import open_checkpoint
 from bitlinear.checkpoints.readers.cortex import from_cortex
 from bitlinear.checkpoints.saving import save
-from bitlinear.checkpoints.sources import locate
+from bitlinear.checkpoints.storage.sources import locate
 
 __all__ = [
     "from_cortex",

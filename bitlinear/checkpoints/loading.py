@@ -10,19 +10,19 @@ import torch
 from torch import nn
 
 from bitlinear.backends.base import Activations
-from bitlinear.checkpoints import gguf_file
-from bitlinear.checkpoints.extras import require
-from bitlinear.checkpoints.files import CONFIG_NAME, read_json
-from bitlinear.checkpoints.filling import fill
-from bitlinear.checkpoints.folders import copy_companions, copy_plain, marked_encoding
-from bitlinear.checkpoints.heap import trimming
-from bitlinear.checkpoints.manifest import LayerRecord
-from bitlinear.checkpoints.matching import Match, match
+from bitlinear.checkpoints.binding.filling import fill
+from bitlinear.checkpoints.binding.matching import Match, match
+from bitlinear.checkpoints.binding.skeleton import UnknownArchitecture, build_skeleton
+from bitlinear.checkpoints.hf.registration import adopt
 from bitlinear.checkpoints.readers import open_checkpoint
-from bitlinear.checkpoints.registration import adopt
-from bitlinear.checkpoints.skeleton import UnknownArchitecture, build_skeleton
-from bitlinear.checkpoints.sources import Source, find_weights
-from bitlinear.checkpoints.stored import MODEL_DTYPES, Checkpoint, StoredLayer
+from bitlinear.checkpoints.storage import gguf_file
+from bitlinear.checkpoints.storage.extras import require
+from bitlinear.checkpoints.storage.files import CONFIG_NAME, read_json
+from bitlinear.checkpoints.storage.folders import copy_companions, copy_plain, marked_encoding
+from bitlinear.checkpoints.storage.heap import trimming
+from bitlinear.checkpoints.storage.manifest import LayerRecord
+from bitlinear.checkpoints.storage.sources import Source, find_weights
+from bitlinear.checkpoints.storage.stored import MODEL_DTYPES, Checkpoint, StoredLayer
 from bitlinear.fitting import pack_if_exact
 from bitlinear.layer import check_choice
 from bitlinear.packing import PackedTensor
@@ -72,7 +72,9 @@ def load(
     if mesh is None:
         fill(model, found, place, activations)
     else:
-        from bitlinear.checkpoints.sharding import Sharding  # torch.distributed is slow to import
+        from bitlinear.checkpoints.binding.sharding import (
+            Sharding,  # torch.distributed is slow to import
+        )
 
         sharding = Sharding(model, found, mesh)
         fill(model, sharding.narrowed(), place, activations)
@@ -113,7 +115,7 @@ def load_tokenizer(source: Source) -> Any:
     transformers = require("transformers", "loading a tokenizer")
     path, weights = find_weights(source)
     if gguf_file.is_gguf(weights):
-        from bitlinear.checkpoints.readers.gguf_tokenizer import build_tokenizer
+        from bitlinear.checkpoints.readers.gguf.tokenizer import build_tokenizer
 
         return build_tokenizer(gguf_file.open_gguf(weights))
     folder = path if path.is_dir() else path.parent

@@ -13,24 +13,24 @@ import torch
 from tqdm import tqdm
 
 from bitlinear.backends.base import Activations
-from bitlinear.checkpoints import gguf_file
-from bitlinear.checkpoints.folders import copy_companions
-from bitlinear.checkpoints.heap import trimming
 from bitlinear.checkpoints.loading import Device, load_tokenizer, usable_device
-from bitlinear.checkpoints.manifest import LayerRecord
 from bitlinear.checkpoints.planning import FloatLayer, Plan, plan_packing
 from bitlinear.checkpoints.readers import open_checkpoint
 from bitlinear.checkpoints.saving import write_tokenizer
-from bitlinear.checkpoints.sources import Source, find_weights, locate
-from bitlinear.checkpoints.staging import PARTIAL, staged
-from bitlinear.checkpoints.stored import (
+from bitlinear.checkpoints.storage import gguf_file
+from bitlinear.checkpoints.storage.folders import copy_companions
+from bitlinear.checkpoints.storage.heap import trimming
+from bitlinear.checkpoints.storage.manifest import LayerRecord
+from bitlinear.checkpoints.storage.sources import Source, find_weights, locate
+from bitlinear.checkpoints.storage.staging import PARTIAL, staged
+from bitlinear.checkpoints.storage.stored import (
     MODEL_DTYPES,
     Checkpoint,
     StoredLayer,
     StoredTensor,
     dtype_name,
 )
-from bitlinear.checkpoints.writer import FolderWriter
+from bitlinear.checkpoints.storage.writer import FolderWriter
 from bitlinear.fitting import BasesChoice, GroupSizeChoice, pack, relative_error
 from bitlinear.layer import check_choice
 from bitlinear.swap import DenseTensor, Format, LayerReport, Overrides, Report, resolve_formats

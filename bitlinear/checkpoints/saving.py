@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from bitlinear.checkpoints.files import CONFIG_NAME, read_json
-from bitlinear.checkpoints.manifest import QUANT_METHOD, LayerRecord, Manifest
-from bitlinear.checkpoints.naming import Naming, split_key
-from bitlinear.checkpoints.skeleton import planned_dtypes
-from bitlinear.checkpoints.staging import mend, staged, weight_files
-from bitlinear.checkpoints.stored import cast, dtype_name
-from bitlinear.checkpoints.writer import FolderWriter
+from bitlinear.checkpoints.binding.naming import Naming, split_key
+from bitlinear.checkpoints.binding.skeleton import planned_dtypes
+from bitlinear.checkpoints.storage.files import CONFIG_NAME, read_json
+from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, LayerRecord, Manifest
+from bitlinear.checkpoints.storage.staging import mend, staged, weight_files
+from bitlinear.checkpoints.storage.stored import cast, dtype_name
+from bitlinear.checkpoints.storage.writer import FolderWriter
 from bitlinear.layer import BitLinear
 from bitlinear.offloading import offloading_hooks
 from bitlinear.swap.selection import is_transformers_model

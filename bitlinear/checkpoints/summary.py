@@ -7,8 +7,8 @@ from typing import Any
 
 from bitlinear.checkpoints.planning import plan_packing
 from bitlinear.checkpoints.readers import native, read_headers
-from bitlinear.checkpoints.sources import Source, locate_headers
-from bitlinear.checkpoints.stored import Checkpoint, StoredLayer, dtype_name
+from bitlinear.checkpoints.storage.sources import Source, locate_headers
+from bitlinear.checkpoints.storage.stored import Checkpoint, StoredLayer, dtype_name
 from bitlinear.packing import GroupSize
 from bitlinear.text import format_table
 

@@ -13,13 +13,13 @@ import torch
 from bitlinear.backends.base import Activations
 from bitlinear.checkpoints import open_checkpoint
 from bitlinear.checkpoints.loading import usable_device
-from bitlinear.checkpoints.sources import Source
+from bitlinear.checkpoints.storage.sources import Source
 from bitlinear.evaluation.inputs import read_batches
 from bitlinear.evaluation.originals import load_as_stored, tokenizer_if_any
 from bitlinear.fitting import BasesChoice, GroupSizeChoice, check_format
 from bitlinear.swap import Report, convert
+from bitlinear.swap.calibrate.sampling import CALIBRATION_WINDOWS
 from bitlinear.swap.report import ReportWarning
-from bitlinear.swap.sampling import CALIBRATION_WINDOWS
 
 
 def add_fit_options(parser: argparse.ArgumentParser) -> None:

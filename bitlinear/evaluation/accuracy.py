@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from bitlinear.packing import row_slices
-from bitlinear.swap.batches import Batch, float_outputs, has_logits
-from bitlinear.swap.sampling import is_causal_language_model
+from bitlinear.swap.calibrate.batches import Batch, float_outputs, has_logits
+from bitlinear.swap.calibrate.sampling import is_causal_language_model
 
 _SLICE_ELEMENTS = 1 << 19
 

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from bitlinear.backends.fallback import quantize
-from bitlinear.fitting.feedback import round_with_feedback
+from bitlinear.fitting.gptq import round_with_feedback
 from bitlinear.fitting.measure import grouped
 from bitlinear.fitting.statistics import InputStatistics
 from bitlinear.layer import BitLinear
 from bitlinear.swap import Candidate, replace_module
-from bitlinear.swap.calibration import Calibration
+from bitlinear.swap.calibrate.calibration import Calibration
 
 INT4_GROUP = 64
 

@@ -17,7 +17,7 @@ from torch import nn
 from bitlinear.backends.base import Activations
 from bitlinear.benchmark.timing import processor_name
 from bitlinear.checkpoints import load, open_checkpoint
-from bitlinear.checkpoints.stored import dtype_name
+from bitlinear.checkpoints.storage.stored import dtype_name
 from bitlinear.evaluation import inputs, latency
 from bitlinear.evaluation.accuracy import Accuracy, Reference
 from bitlinear.evaluation.baselines import Int4Linear, int4_layers, unpack_layers
@@ -26,11 +26,15 @@ from bitlinear.evaluation.results import Comparison, LayerError, Result
 from bitlinear.fitting import BasesChoice, GroupSizeChoice, is_ternary, relative_error
 from bitlinear.layer import BitLinear
 from bitlinear.swap import convert, select_layers
-from bitlinear.swap.batches import Batch
-from bitlinear.swap.calibration import Calibration
+from bitlinear.swap.calibrate.batches import Batch
+from bitlinear.swap.calibrate.calibration import Calibration
+from bitlinear.swap.calibrate.sampling import (
+    CALIBRATION_WINDOWS,
+    is_causal_language_model,
+    own_text,
+)
 from bitlinear.swap.replace import restore, standing_in
 from bitlinear.swap.report import ReportWarning
-from bitlinear.swap.sampling import CALIBRATION_WINDOWS, is_causal_language_model, own_text
 
 
 @dataclass(frozen=True)

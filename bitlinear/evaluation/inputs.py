@@ -7,9 +7,14 @@ from typing import Any
 
 import torch
 
-from bitlinear.checkpoints.files import open_safetensors
-from bitlinear.swap.batches import Batch
-from bitlinear.swap.sampling import WINDOW, context_length, is_causal_language_model, sample_tokens
+from bitlinear.checkpoints.storage.files import open_safetensors
+from bitlinear.swap.calibrate.batches import Batch
+from bitlinear.swap.calibrate.sampling import (
+    WINDOW,
+    context_length,
+    is_causal_language_model,
+    sample_tokens,
+)
 from bitlinear.text import encoding_by_mark
 
 _FEWEST_TOKENS = 32

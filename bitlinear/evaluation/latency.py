@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from bitlinear.swap.batches import Batch
-from bitlinear.swap.sampling import context_length
+from bitlinear.swap.calibrate.batches import Batch
+from bitlinear.swap.calibrate.sampling import context_length
 
 PREFILL_TOKENS = 256
 DECODE_TOKENS = 16

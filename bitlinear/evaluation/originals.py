@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from bitlinear.checkpoints import load_tokenizer
-from bitlinear.checkpoints.files import read_json
-from bitlinear.checkpoints.filling import fill
-from bitlinear.checkpoints.matching import match
-from bitlinear.checkpoints.skeleton import UnknownArchitecture, build_skeleton
-from bitlinear.checkpoints.sources import Source
-from bitlinear.checkpoints.stored import Checkpoint
+from bitlinear.checkpoints.binding.filling import fill
+from bitlinear.checkpoints.binding.matching import match
+from bitlinear.checkpoints.binding.skeleton import UnknownArchitecture, build_skeleton
+from bitlinear.checkpoints.storage.files import read_json
+from bitlinear.checkpoints.storage.sources import Source
+from bitlinear.checkpoints.storage.stored import Checkpoint
 
 
 def load_as_stored(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None) -> Any:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from bitlinear.fitting import BasesChoice, GroupSizeChoice
-from bitlinear.fitting.feedback import nearest_error
+from bitlinear.fitting.gptq import nearest_error
 from bitlinear.packing import MAX_BASES, GroupSize, codes_shape, scales_shape
 
 _SAMPLED_ROWS = 32

@@ -14,14 +14,14 @@ from bitlinear.backends.base import Activations
 from bitlinear.fitting import BasesChoice, GroupSizeChoice, pack, pack_if_exact, relative_error
 from bitlinear.layer import BitLinear, check_choice
 from bitlinear.packing import PackedTensor
-from bitlinear.swap.batches import as_batches
 from bitlinear.swap.bitnet import forget_bitnet_config, from_bitnet_layer
-from bitlinear.swap.calibrated import Budget, Fit, fit_calibrated
-from bitlinear.swap.calibration import Calibration
+from bitlinear.swap.calibrate.batches import as_batches
+from bitlinear.swap.calibrate.calibrated import Budget, Fit, fit_calibrated
+from bitlinear.swap.calibrate.calibration import Calibration
+from bitlinear.swap.calibrate.sampling import own_text
 from bitlinear.swap.patterns import Format, Overrides, resolve_formats
 from bitlinear.swap.replace import replace_module, restore
 from bitlinear.swap.report import LayerReport, Report, ReportWarning
-from bitlinear.swap.sampling import own_text
 from bitlinear.swap.selection import Candidate, has_bitnet_layers, select_layers
 from bitlinear.text import some_of
 

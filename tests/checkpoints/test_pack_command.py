@@ -26,7 +26,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import bitlinear
-from bitlinear.checkpoints import files, hub, packer
+from bitlinear.checkpoints import packer
+from bitlinear.checkpoints.storage import files, hub
 
 transformers = pytest.importorskip("transformers")
 
@@ -244,7 +245,7 @@ def test_a_failure_changes_nothing(
 
 KILLED = """
 import os, sys
-from bitlinear.checkpoints.writer import FolderWriter
+from bitlinear.checkpoints.storage.writer import FolderWriter
 from bitlinear.cli import main
 FolderWriter._write_shard = lambda self: os.kill(os.getpid(), int(sys.argv[1]))
 sys.exit(main(sys.argv[2:]))

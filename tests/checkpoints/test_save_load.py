@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import bitlinear
-from bitlinear.checkpoints import writer
+from bitlinear.checkpoints.storage import writer
 
 
 class Net(nn.Module):

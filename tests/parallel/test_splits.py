@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from reference import random_case
 from safetensors.torch import save_file
 
-from bitlinear.checkpoints.files import open_safetensors
+from bitlinear.checkpoints.storage.files import open_safetensors
 from bitlinear.splits import Part, Split
 
 

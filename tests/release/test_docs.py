@@ -12,7 +12,7 @@ from examples import ROOT, commands, fenced, run_python
 from safetensors.torch import load_file, save_file
 
 from bitlinear.benchmark import timing, workloads
-from bitlinear.checkpoints.manifest import Manifest
+from bitlinear.checkpoints.storage.manifest import Manifest
 from bitlinear.cli import main
 
 transformers = pytest.importorskip("transformers")

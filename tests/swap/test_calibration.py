@@ -7,9 +7,10 @@ from torch import nn
 
 from bitlinear import BitLinear, convert
 from bitlinear.fitting.statistics import InputStatistics
-from bitlinear.swap import calibration, select_layers
-from bitlinear.swap.batches import as_batches
-from bitlinear.swap.sensitivity import measure_sensitivity
+from bitlinear.swap import select_layers
+from bitlinear.swap.calibrate import calibration
+from bitlinear.swap.calibrate.batches import as_batches
+from bitlinear.swap.calibrate.sensitivity import measure_sensitivity
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*ruin")
 

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 
-from bitlinear.checkpoints import files, gguf_file
-from bitlinear.checkpoints.manifest import QUANT_METHOD, Manifest
-from bitlinear.checkpoints.readers import bitnet, cortex, gguf_model, native
-from bitlinear.checkpoints.sources import Source, find_weights
-from bitlinear.checkpoints.stored import Checkpoint, StoredTensor
+from bitlinear.checkpoints.readers import bitnet, cortex, native
+from bitlinear.checkpoints.readers.gguf import model as gguf_model
+from bitlinear.checkpoints.storage import files, gguf_file
+from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, Manifest
+from bitlinear.checkpoints.storage.sources import Source, find_weights
+from bitlinear.checkpoints.storage.stored import Checkpoint, StoredTensor
 from bitlinear.text import some_of
 
 FLOAT_FORMAT = "float safetensors"

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from bitlinear.checkpoints.manifest import LayerRecord, about
 from bitlinear.checkpoints.readers.llama_family import complete_config
-from bitlinear.checkpoints.stored import Checkpoint, StoredLayer, StoredTensor
+from bitlinear.checkpoints.storage.manifest import LayerRecord, about
+from bitlinear.checkpoints.storage.stored import Checkpoint, StoredLayer, StoredTensor
 from bitlinear.packing import (
     MAX_BASES,
     TRITS_PER_BYTE,

@@ -2,7 +2,7 @@
 
 import torch
 
-from bitlinear.checkpoints.stored import Checkpoint, StoredTensor
+from bitlinear.checkpoints.storage.stored import Checkpoint, StoredTensor
 
 _PROJECTIONS = {
     "attention_bias": [f"self_attn.{kind}_proj" for kind in "qkvo"],

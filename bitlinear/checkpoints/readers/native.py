@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from bitlinear.checkpoints.manifest import FORMAT_VERSION, LayerRecord, Manifest, about
-from bitlinear.checkpoints.stored import Checkpoint, StoredLayer, StoredTensor
+from bitlinear.checkpoints.storage.manifest import FORMAT_VERSION, LayerRecord, Manifest, about
+from bitlinear.checkpoints.storage.stored import Checkpoint, StoredLayer, StoredTensor
 from bitlinear.packing import FLOAT_DTYPES, PackedTensor, codes_shape, scales_shape
 from bitlinear.splits import Split
 

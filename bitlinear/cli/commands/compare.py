@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from bitlinear.backends.base import Activations
 from bitlinear.checkpoints.loading import usable_device
-from bitlinear.checkpoints.stored import MODEL_DTYPES
+from bitlinear.checkpoints.storage.stored import MODEL_DTYPES
 from bitlinear.cli import fit_options
 from bitlinear.cli.output import add_json_option, output_path, write_json
 from bitlinear.evaluation import page

@@ -7,7 +7,7 @@ import time
 import torch
 
 from bitlinear.checkpoints import load, load_tokenizer
-from bitlinear.checkpoints.extras import require
+from bitlinear.checkpoints.storage.extras import require
 from bitlinear.cli.fit_options import default_device
 from bitlinear.cli.output import add_json_option, write_json
 from bitlinear.decoding import generate

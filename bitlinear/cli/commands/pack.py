@@ -10,8 +10,8 @@ from pathlib import Path
 
 from bitlinear.checkpoints.packer import carry_over, output_folder, pack_checkpoint
 from bitlinear.checkpoints.saving import write_model
-from bitlinear.checkpoints.staging import weight_files
-from bitlinear.checkpoints.stored import MODEL_DTYPES
+from bitlinear.checkpoints.storage.staging import weight_files
+from bitlinear.checkpoints.storage.stored import MODEL_DTYPES
 from bitlinear.cli import fit_options
 from bitlinear.cli.output import add_json_option, write_json
 from bitlinear.swap import Report

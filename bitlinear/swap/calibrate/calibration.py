@@ -15,11 +15,11 @@ from tqdm import tqdm
 from bitlinear.backends.fallback import quantize, without_autocast
 from bitlinear.fitting.budget import Option, Trial, try_options
 from bitlinear.fitting.statistics import InputStatistics
-from bitlinear.swap.batches import Batch, evaluating, rebatched
-from bitlinear.swap.lockstep import Lane, current_lane, open_lanes, stops
-from bitlinear.swap.probe import Probe, probing
+from bitlinear.swap.calibrate.batches import Batch, evaluating, rebatched
+from bitlinear.swap.calibrate.lockstep import Lane, current_lane, open_lanes, stops
+from bitlinear.swap.calibrate.probe import Probe, probing
+from bitlinear.swap.calibrate.sensitivity import Sensitivity, measure_sensitivity
 from bitlinear.swap.selection import Candidate, is_transformers_model
-from bitlinear.swap.sensitivity import Sensitivity, measure_sensitivity
 
 # Past this relative distance the two models' rows are not the same tokens, as after a router.
 _MOST_DRIFT = 0.8

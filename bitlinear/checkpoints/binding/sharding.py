@@ -9,8 +9,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import PrepareModuleInput, parallelize_module
 
-from bitlinear.checkpoints.matching import Match
-from bitlinear.checkpoints.stored import StoredLayer, StoredTensor
+from bitlinear.checkpoints.binding.matching import Match
+from bitlinear.checkpoints.storage.stored import StoredLayer, StoredTensor
 from bitlinear.packing import GroupSize, PackedTensor
 from bitlinear.parallel import ColwiseParallel, RowwiseParallel
 from bitlinear.parallel.collectives import largest

@@ -14,13 +14,13 @@ import torch
 from torch import nn
 
 from bitlinear.backends.base import Activations
-from bitlinear.checkpoints.files import open_safetensors
-from bitlinear.checkpoints.manifest import LayerRecord, Manifest, about
-from bitlinear.checkpoints.matching import check_target
-from bitlinear.checkpoints.naming import Naming, split_key
+from bitlinear.checkpoints.binding.matching import check_target
+from bitlinear.checkpoints.binding.naming import Naming, split_key
+from bitlinear.checkpoints.binding.skeleton import planned_dtypes
 from bitlinear.checkpoints.readers import native
-from bitlinear.checkpoints.skeleton import planned_dtypes
-from bitlinear.checkpoints.stored import StoredTensor
+from bitlinear.checkpoints.storage.files import open_safetensors
+from bitlinear.checkpoints.storage.manifest import LayerRecord, Manifest, about
+from bitlinear.checkpoints.storage.stored import StoredTensor
 from bitlinear.fitting import DEFAULT_BASES, DEFAULT_GROUP_SIZE, pack, relative_error
 from bitlinear.layer import BitLinear
 from bitlinear.offloading import offloading_hooks

@@ -12,7 +12,7 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from bitlinear.checkpoints.stored import StoredTensor
+from bitlinear.checkpoints.storage.stored import StoredTensor
 from bitlinear.swap.selection import is_transformers_model
 
 _TRANSFORM = ".input_transform."

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from bitlinear.checkpoints.stored import MODEL_DTYPES, StoredTensor
+from bitlinear.checkpoints.storage.stored import MODEL_DTYPES, StoredTensor
 from bitlinear.swap import SkippedLayer
 from bitlinear.swap.patterns import matching
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from bitlinear.checkpoints.manifest import LayerRecord
-from bitlinear.checkpoints.naming import Naming, split_key
-from bitlinear.checkpoints.stored import Checkpoint, StoredLayer, StoredTensor
+from bitlinear.checkpoints.binding.naming import Naming, split_key
+from bitlinear.checkpoints.storage.manifest import LayerRecord
+from bitlinear.checkpoints.storage.stored import Checkpoint, StoredLayer, StoredTensor
 from bitlinear.layer import BitLinear
 from bitlinear.swap import select_layers
 from bitlinear.swap.selection import is_transformers_model

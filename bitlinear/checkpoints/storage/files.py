@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from bitlinear.checkpoints.stored import StoredTensor
+from bitlinear.checkpoints.storage.stored import StoredTensor
 from bitlinear.splits import Part
 from bitlinear.text import some_of
 

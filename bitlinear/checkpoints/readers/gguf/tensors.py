@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from bitlinear.checkpoints.extras import require
-from bitlinear.checkpoints.files import read_bytes, tensor_at
-from bitlinear.checkpoints.gguf_file import GgufFile, TensorInfo
-from bitlinear.checkpoints.manifest import LayerRecord, about
-from bitlinear.checkpoints.readers.ggml_blocks import BLOCK_TYPES, I2_S, BlockType, decode_i2_s
-from bitlinear.checkpoints.stored import StoredLayer, StoredTensor, joined
+from bitlinear.checkpoints.readers.gguf.blocks import BLOCK_TYPES, I2_S, BlockType, decode_i2_s
+from bitlinear.checkpoints.storage.extras import require
+from bitlinear.checkpoints.storage.files import read_bytes, tensor_at
+from bitlinear.checkpoints.storage.gguf_file import GgufFile, TensorInfo
+from bitlinear.checkpoints.storage.manifest import LayerRecord, about
+from bitlinear.checkpoints.storage.stored import StoredLayer, StoredTensor, joined
 from bitlinear.fitting import coarsen
 from bitlinear.packing import TRITS_PER_BYTE, PackedTensor, codes_shape, row_slices
 

@@ -10,9 +10,9 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from bitlinear.backends.base import Activations
-from bitlinear.checkpoints.manifest import QUANT_METHOD, LayerRecord, Manifest
-from bitlinear.checkpoints.pretrained import PackedLoading, PackingLoading
+from bitlinear.checkpoints.hf.pretrained import PackedLoading, PackingLoading
 from bitlinear.checkpoints.saving import stored_state
+from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, LayerRecord, Manifest
 from bitlinear.fitting import BasesChoice, GroupSizeChoice, check_format
 from bitlinear.layer import BitLinear, check_choice
 from bitlinear.swap import Format, Overrides

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from bitlinear.checkpoints.files import CONFIG_NAME
+from bitlinear.checkpoints.storage.files import CONFIG_NAME
 
 PARTIAL = ".bitlinear-partial-"
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 
 from bitlinear.fitting import DEFAULT_BASES, DEFAULT_GROUP_SIZE, budget, pack
-from bitlinear.fitting.feedback import pack_calibrated
+from bitlinear.fitting.gptq import pack_calibrated
 from bitlinear.fitting.statistics import InputStatistics
 from bitlinear.layer import BitLinear
 from bitlinear.packing import GroupSize, PackedTensor
-from bitlinear.swap.calibration import Calibration
+from bitlinear.swap.calibrate.calibration import Calibration
 from bitlinear.swap.patterns import Format
 from bitlinear.swap.selection import Candidate
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from bitlinear.checkpoints.extras import require
+from bitlinear.checkpoints.storage.extras import require
 from bitlinear.packing import from_offset_codes, pack_trits, separate_codes
 
 # uint8 [blocks, bytes] -> our codes [blocks, values / 4] and float16 scales [blocks]

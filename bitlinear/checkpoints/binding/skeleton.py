@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from bitlinear.checkpoints.extras import require
-from bitlinear.checkpoints.stored import Checkpoint
+from bitlinear.checkpoints.storage.extras import require
+from bitlinear.checkpoints.storage.stored import Checkpoint
 from bitlinear.swap.selection import is_transformers_model
 from bitlinear.text import some_of
 

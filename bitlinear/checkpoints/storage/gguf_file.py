@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from bitlinear.checkpoints.files import MAX_HEADER_BYTES, MAX_TENSORS
-from bitlinear.checkpoints.manifest import about
+from bitlinear.checkpoints.storage.files import MAX_HEADER_BYTES, MAX_TENSORS
+from bitlinear.checkpoints.storage.manifest import about
 
 MAX_KEYS = 100_000
 MAX_ARRAY_ITEMS = 4_000_000

@@ -15,8 +15,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from bitlinear.swap.batches import Batch, float_outputs, has_logits
-from bitlinear.swap.probe import Probe, probing
+from bitlinear.swap.calibrate.batches import Batch, float_outputs, has_logits
+from bitlinear.swap.calibrate.probe import Probe, probing
 from bitlinear.swap.selection import Candidate
 
 

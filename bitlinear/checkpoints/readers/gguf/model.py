@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from bitlinear.checkpoints.gguf_file import GgufFile
-from bitlinear.checkpoints.manifest import about
-from bitlinear.checkpoints.readers.gguf_config import ARCHITECTURES, build_config
-from bitlinear.checkpoints.readers.gguf_tensors import TensorReader, UnsupportedType
+from bitlinear.checkpoints.readers.gguf.config import ARCHITECTURES, build_config
+from bitlinear.checkpoints.readers.gguf.tensors import TensorReader, UnsupportedType
 from bitlinear.checkpoints.readers.llama_family import complete_config
-from bitlinear.checkpoints.stored import Checkpoint, StoredLayer, StoredTensor
+from bitlinear.checkpoints.storage.gguf_file import GgufFile
+from bitlinear.checkpoints.storage.manifest import about
+from bitlinear.checkpoints.storage.stored import Checkpoint, StoredLayer, StoredTensor
 from bitlinear.packing import PackedTensor
 from bitlinear.text import some_of
 

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from bitlinear.backends.base import Activations
-from bitlinear.checkpoints.heap import trimming
-from bitlinear.checkpoints.matching import Match
-from bitlinear.checkpoints.naming import split_key
-from bitlinear.checkpoints.skeleton import compute_unstored
-from bitlinear.checkpoints.stored import StoredLayer, StoredTensor
+from bitlinear.checkpoints.binding.matching import Match
+from bitlinear.checkpoints.binding.naming import split_key
+from bitlinear.checkpoints.binding.skeleton import compute_unstored
+from bitlinear.checkpoints.storage.heap import trimming
+from bitlinear.checkpoints.storage.stored import StoredLayer, StoredTensor
 from bitlinear.layer import BitLinear
 from bitlinear.packing import PackedTensor
 from bitlinear.swap import replace_module

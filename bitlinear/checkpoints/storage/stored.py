@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from bitlinear.checkpoints.manifest import LayerRecord, Manifest
+from bitlinear.checkpoints.storage.manifest import LayerRecord, Manifest
 from bitlinear.packing import PackedTensor
 from bitlinear.splits import Part, Split
 

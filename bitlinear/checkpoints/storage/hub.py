@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bitlinear.checkpoints import files, gguf_file
-from bitlinear.checkpoints.extras import require
-from bitlinear.checkpoints.folders import choose_weights, is_companion
+from bitlinear.checkpoints.storage import files, gguf_file
+from bitlinear.checkpoints.storage.extras import require
+from bitlinear.checkpoints.storage.folders import choose_weights, is_companion
 
 _BLOCK_BYTES = 1 << 20
 

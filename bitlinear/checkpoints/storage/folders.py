@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
-from bitlinear.checkpoints.files import CONFIG_NAME, INDEX_NAME, WEIGHTS_NAME
+from bitlinear.checkpoints.storage.files import CONFIG_NAME, INDEX_NAME, WEIGHTS_NAME
 from bitlinear.text import encoding_by_mark, some_of
 
 WEIGHT_SUFFIXES = (".gguf", ".safetensors")

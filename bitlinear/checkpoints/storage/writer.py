@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, Self
 
 import torch
 
-from bitlinear.checkpoints import files
-from bitlinear.checkpoints.manifest import LayerRecord, Manifest
+from bitlinear.checkpoints.storage import files
+from bitlinear.checkpoints.storage.manifest import LayerRecord, Manifest
 from bitlinear.packing import PackedTensor
 
 SHARD_BYTES = 4_000_000_000

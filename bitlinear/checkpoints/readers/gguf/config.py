@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from bitlinear.checkpoints.gguf_file import GgufFile
+from bitlinear.checkpoints.storage.gguf_file import GgufFile
 
 
 class Architecture(NamedTuple):

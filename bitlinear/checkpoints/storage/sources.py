@@ -7,9 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bitlinear.checkpoints import files, gguf_file, hub
-from bitlinear.checkpoints.folders import PICKLE_SUFFIXES, WEIGHT_SUFFIXES, choose_weights, pickled
-from bitlinear.checkpoints.staging import mend
+from bitlinear.checkpoints.storage import files, gguf_file, hub
+from bitlinear.checkpoints.storage.folders import (
+    PICKLE_SUFFIXES,
+    WEIGHT_SUFFIXES,
+    choose_weights,
+    pickled,
+)
+from bitlinear.checkpoints.storage.staging import mend
 
 Source = str | os.PathLike[str]
 

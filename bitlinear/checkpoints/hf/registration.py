@@ -18,7 +18,7 @@ from bitlinear.swap.selection import is_transformers_model
 _Options = ParamSpec("_Options")
 
 _REGISTRY = "transformers.quantizers.auto"
-_QUANTIZER = "bitlinear.checkpoints.quantizer"
+_QUANTIZER = "bitlinear.checkpoints.hf.quantizer"
 
 
 def register_with_transformers() -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bitlinear.swap.batches import Batch, evaluating
+from bitlinear.swap.calibrate.batches import Batch, evaluating
 
 WINDOW = 512
 CALIBRATION_WINDOWS = 32

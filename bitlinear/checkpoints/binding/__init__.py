@@ -1,0 +1,1 @@
+"""Pairing a checkpoint's tensors with a model's modules."""

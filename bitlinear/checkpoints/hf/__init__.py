@@ -1,0 +1,1 @@
+"""Our format in transformers' `from_pretrained` and `save_pretrained`."""

@@ -1,0 +1,1 @@
+"""Fitting layers to the inputs that they see on sample data."""
