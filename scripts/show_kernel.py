@@ -18,7 +18,7 @@ import torch
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda import compiler, products
 from bitlinear.backends.cuda.interface import KNOWN_HARDWARE
-from bitlinear.backends.cuda.plan import plan
+from bitlinear.backends.cuda.planner.plan import plan
 from bitlinear.packing import check_bases, check_group_size
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}

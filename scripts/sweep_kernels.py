@@ -14,9 +14,10 @@ from math import prod
 import torch
 
 from bitlinear.backends.base import Problem
-from bitlinear.backends.cuda import cost, products, tiling
+from bitlinear.backends.cuda import products
 from bitlinear.backends.cuda.interface import Device, Hardware
-from bitlinear.backends.cuda.plan import candidates, plan
+from bitlinear.backends.cuda.planner import cost, tiling
+from bitlinear.backends.cuda.planner.plan import candidates, plan
 from bitlinear.backends.cuda.variants import Variant, round_up
 from bitlinear.benchmark.workloads import LayerFormat, Shape
 from bitlinear.checkpoints.storage.stored import MODEL_DTYPES
@@ -34,7 +35,7 @@ def rivals(problem: Problem, rows: int, hardware: Hardware) -> list[Variant]:
         candidates(problem, rows, hardware, may_unpack=True),
         key=lambda variant: cost.microseconds(variant, problem, rows, hardware),
     )
-    unpromising = [variant for variant in others if variant.family == "prefill"][PREFILL_RIVALS:]
+    unpromising = [variant for variant in others if variant.family == "gemm"][PREFILL_RIVALS:]
     variants = [plan(problem, rows, hardware, may_unpack=True)]
     variants += [variant for variant in others if variant not in unpromising]
     if rows == 1 and problem.out_features >= tiling.FEWEST_VECTOR_FEATURES:

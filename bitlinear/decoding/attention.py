@@ -11,7 +11,7 @@ from bitlinear.decoding.linears import address
 from bitlinear.packing import ceil_div
 
 _THREADS = 256
-_OPERANDS = "11Q2f3i4x"  # struct AttentionOperands in kernels/heads.cuh
+_OPERANDS = "11Q2f3i4x"  # struct AttentionOperands in kernels/decoder/heads.cuh
 # cuDNN is left out, since it builds a new plan for every prompt length.
 _PROMPT_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -43,14 +43,14 @@ class Attention:
             constants = {"value": decoder.dtype, "heads": heads.queries, "key_heads": heads.keys}
             constants |= {"head_size": heads.size, "head_norm": bool(decoder.blocks[0].head_norms)}
             constants |= {"threads": _THREADS, "block_heads": block_heads, "tile": tile}
-            source = kernel_source(family, constants | {"shared_bytes": shared_bytes})
+            source = kernel_source(f"decoder/{family}", constants | {"shared_bytes": shared_bytes})
             return gpu.load(
                 Kernel(f"bitlinear_{family}", source, _THREADS, shared_bytes, _OPERANDS)
             )
 
-        self._rotate = load("rotate", 0)
-        self._attend = load("attend", 4 * partial_floats * (block_heads * (slots + 1) + 2))
-        self._merge = load("merge_heads", 4 * partial_floats * 8)
+        self._rotate = load("rope", 0)
+        self._attend = load("attention", 4 * partial_floats * (block_heads * (slots + 1) + 2))
+        self._merge = load("attention_reduce", 4 * partial_floats * 8)
 
     def over_prompts(self, index: int, projected: list[torch.Tensor]) -> torch.Tensor:
         """Causal attention of block `index` for sequences that start at position 0."""

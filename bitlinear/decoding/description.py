@@ -16,7 +16,7 @@ _PARTS = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm",
 # The others change their angles as the sequence grows. "dynamic" does so only past the limit.
 _FIXED_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
 
-# enum Gate in kernels/decoder_math.cuh, by the class of the activation.
+# enum Gate in kernels/decoder/math.cuh, by the class of the activation.
 NO_GATE = 0
 _GATES = {"SiLU": 1, "SiLUActivation": 1, "ReLUSquaredActivation": 2}
 

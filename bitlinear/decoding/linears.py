@@ -11,8 +11,9 @@ import torch
 from torch import nn
 
 from bitlinear.backends.base import Problem
-from bitlinear.backends.cuda import plan, products, tiling
+from bitlinear.backends.cuda import products
 from bitlinear.backends.cuda.interface import Device, Kernel, Launch
+from bitlinear.backends.cuda.planner import plan, tiling
 from bitlinear.backends.cuda.variants import Tiled, Vector, kernel_source, round_up
 from bitlinear.decoding.description import NO_GATE, Norm
 from bitlinear.layer import BitLinear
@@ -34,9 +35,9 @@ class Feed(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class FusedVector(Vector):
-    """See kernels/fused_vector.cu."""
+    """See kernels/gemv/fused_gemv.cu."""
 
-    family: ClassVar[str] = "fused_vector"
+    family: ClassVar[str] = "fused_gemv"
 
     input: torch.dtype
     gate: int
@@ -179,10 +180,8 @@ class Linears:
         threads, shared_bytes = min(round_up(ceil_div(width, 8), 32), 1024), 128
         constants = {"value": self.dtype, "input": dtype, "width": width, "threads": threads}
         constants |= {"add": add, "gate": gate, "norm": norm, "shared_bytes": shared_bytes}
-        source = kernel_source("normalize", constants)
-        return self.gpu.load(
-            Kernel("bitlinear_normalize", source, threads, shared_bytes, "QQQQf4x")
-        )
+        source = kernel_source("decoder/rms_norm", constants)
+        return self.gpu.load(Kernel("bitlinear_rms_norm", source, threads, shared_bytes, "QQQQf4x"))
 
 
 def address(tensor: torch.Tensor | None) -> int:

@@ -63,12 +63,12 @@ def needs_hopper(variant):
 
 
 FAMILIES = {
-    "vector": vector(),
-    "decode": decode(),
-    "decode-split": decode(ranks=2),
+    "gemv": vector(),
+    "gemm_small": decode(),
+    "gemm_small-split": decode(ranks=2),
     "wgmma": wgmma(),
     "wgmma-split": wgmma(ranks=2),
-    "pooled": pooled(),
+    "gemm_cluster": pooled(),
     "mma": mma(),
     "unpack": Unpack(),
 }
@@ -82,15 +82,15 @@ def random_settings(family, seed):
     bases = (1, 2, 1, 3, 1, 4)[seed % 6]
     group = ("row", 64, "matrix", 128, 192, "row", 512, "matrix")[seed % 8 if seed % 6 else 0]
     activations = "int8" if seed % 5 in (1, 2) or seed % 12 == 6 else "float"
-    dtype = DTYPES[(seed + seed // 6) % 3] if family in ("vector", "decode") else pick(DTYPES[:2])
+    dtype = DTYPES[(seed + seed // 6) % 3] if family in ("gemv", "gemm_small") else pick(DTYPES[:2])
     scale, bias = pick(DTYPES), pick([None, *DTYPES])
     k = pick([1, 3, 31, 63, 65, 96, 255, 257, 576, 1023, 1024, 1028, 1365, 1536, 1552, 2049])
     slabs, prefetch_k = -(-k // 256), pick([0, 256, k])
 
-    if family == "vector":
+    if family == "gemv":
         features = pick([8, 12, 16, 20, 32])
         variant = vector(features, min(pick([1, 2, 3, 5]), slabs), pick([False, True]), prefetch_k)
-    elif family == "decode":
+    elif family == "gemm_small":
         here = activations == "int8" and pick([False, True])
         tiles = pick([1, 2])
         variant = decode(
@@ -107,7 +107,7 @@ def random_settings(family, seed):
         ranks = pick([1, 2, 4, 7]) if tokens <= 96 else 1
         features = 128 if tokens > 160 else pick([64, 128])
         variant = wgmma(features, tokens, ranks, pick([1, 2]) if tokens <= 32 else 1, prefetch_k)
-    elif family == "pooled":
+    elif family == "gemm_cluster":
         fitting = [(32, 3, 4), (64, 4, 6), (192, 3, 4)]
         variant = pooled(*pick(fitting if activations == "int8" else [(128, 4, 6), (256, 3, 4)]))
         bases, scale = max(bases, 2), HALF if dtype == HALF else scale
@@ -124,8 +124,8 @@ def random_settings(family, seed):
         )
 
     size = variant.features
-    n = pick([size, size + 1, 2 * size - 1, 2 * size + 2] + [1, 5] * (family != "vector"))
-    rows = [1] if family == "vector" else [variant.tokens - 1, variant.tokens + 1]
-    if family == "pooled":
+    n = pick([size, size + 1, 2 * size - 1, 2 * size + 2] + [1, 5] * (family != "gemv"))
+    rows = [1] if family == "gemv" else [variant.tokens - 1, variant.tokens + 1]
+    if family == "gemm_cluster":
         rows.append(2 * variant.tokens + 1)
     return variant, problem(n, k, bases, group, activations, dtype, scale, bias), rows

@@ -15,7 +15,7 @@ from tiny_decoders import engine_logits, tiny_model
 from bitlinear.backends.base import BackendUnavailable
 from bitlinear.backends.cuda import compiler, products
 from bitlinear.backends.cuda.interface import KNOWN_HARDWARE
-from bitlinear.backends.cuda.plan import plan
+from bitlinear.backends.cuda.planner.plan import plan
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -42,12 +42,12 @@ def test_every_family_compiles_into_good_code(hardware):
             families.add(kernel.name.removeprefix("bitlinear_"))
             assert "warning" not in log and "Performance Loss" not in log, (variant, log)
             assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64, (variant, log)
-            if kernel.name == "bitlinear_prefill" and variant.wgmma:
+            if kernel.name == "bitlinear_gemm" and variant.wgmma:
                 # Warps that claim more registers than their block was launched with wait for ever.
                 launched = 65536 // (kernel.threads * variant.resident_blocks) // 8 * 8
                 assert f"Used {launched} registers" in log
-    everywhere = {"vector", "decode", "prefill", "quantize", "unpack"}
-    assert families == everywhere | ({"pooled"} if hardware.is_hopper else set())
+    everywhere = {"gemv", "gemm_small", "gemm", "quantize", "unpack"}
+    assert families == everywhere | ({"gemm_cluster"} if hardware.is_hopper else set())
 
 
 @pytest.mark.parametrize("hardware", KNOWN_HARDWARE.values(), ids=KNOWN_HARDWARE)
@@ -61,13 +61,13 @@ def test_the_kernels_of_generation_compile(hardware):
         log = compiler.compile_source(kernel.source, compiler.architecture(hardware.capability)).log
         assert "warning" not in log and " 0 bytes spill stores" in log, log
     families = {kernel.name.removeprefix("bitlinear_") for kernel in kernels}
-    assert families == {"fused_vector", "normalize", "rotate", "attend", "merge_heads"}
+    assert families == {"fused_gemv", "rms_norm", "rope", "attention", "attention_reduce"}
 
 
 def test_kernels_include_only_their_own_files():
-    files = list(compiler.KERNELS.glob("*.cu*"))
+    files = list(compiler.KERNELS.glob("*/*.cu*"))
     included = {name for path in files for name in re.findall(r"#include (\S+)", path.read_text())}
-    assert included and included <= {f'"{path.name}"' for path in files}
+    assert included and included <= {f'"{path.parent.name}/{path.name}"' for path in files}
 
 
 @pytest.fixture
@@ -91,8 +91,11 @@ def test_cache_key_covers_the_target_and_included_files(compiles, monkeypatch):
     assert cached() == cached() and len(compiles) == 1
     cached("sm_89")
     edited = dict(compiler._kernel_files())
-    edited[b"codes.cuh"] += b"\n// edited\n"
+    edited[b"gemm/gemm.cu"] += b"\n// edited\n"
     monkeypatch.setattr(compiler, "_kernel_files", lambda: edited)
+    cached()
+    assert len(compiles) == 2
+    edited[b"common/codes.cuh"] += b"\n// edited\n"
     cached()
     assert len(compiles) == 3
 

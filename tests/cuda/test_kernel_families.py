@@ -22,7 +22,7 @@ from reference import Case
 from bitlinear import PackedTensor
 from bitlinear.backends.cuda import products
 
-SWEPT = ("vector", "decode", "wgmma", "pooled", "mma", "unpack")
+SWEPT = ("gemv", "gemm_small", "wgmma", "gemm_cluster", "mma", "unpack")
 FUSED = [name for name in FAMILIES if name != "unpack"]
 
 
@@ -59,7 +59,7 @@ def test_formats_and_tile_edges(real, family):
 
 
 @pytest.mark.parametrize("width", [64, 384, 1024])
-@pytest.mark.parametrize("variant", [wgmma(features=128), pooled()], ids=["wgmma", "pooled"])
+@pytest.mark.parametrize("variant", [wgmma(features=128), pooled()], ids=["wgmma", "gemm_cluster"])
 def test_a_block_goes_on_from_tile_to_tile(target, variant, width):
     settings = problem(64 * target.gpu.hardware.multiprocessors + 2, width, 3, 64, bias=BFLOAT)
     check_settings(target, usable(target, variant), settings, [9 * variant.tokens - 1])
@@ -67,12 +67,12 @@ def test_a_block_goes_on_from_tile_to_tile(target, variant, width):
 
 def plainest_group(family):
     """The pooled kernel has no use for one scale a row, which needs no weights to be summed."""
-    return 128 if family == "pooled" else "row"
+    return 128 if family == "gemm_cluster" else "row"
 
 
 def rows_of(target, variant, settings, case, x):
     """The vector kernel takes one row at a time."""
-    if variant.family != "vector":
+    if variant.family != "gemv":
         return target.run(variant, settings, case, x)
     return torch.cat([target.run(variant, settings, case, row.clone()) for row in x.split(1)])
 
@@ -87,7 +87,7 @@ def test_identity_input_gives_back_every_valid_byte(target, family):
     by_group = scales.repeat(1, 1, settings.groups)
     packed = PackedTensor(codes[order][None], by_group, (81, 512), settings.group_size)
     case = Case(packed, None, None, "float")
-    inputs = torch.arange(0, 512, 13 if family == "vector" else 1)
+    inputs = torch.arange(0, 512, 13 if family == "gemv" else 1)
     x = torch.eye(512, device=target.device, dtype=BFLOAT)[inputs]
     out = rows_of(target, usable(target, FAMILIES[family]), settings, case, x)
     assert torch.equal(out.T.float(), (quads[order].flatten(1) * scales[0].float())[:, inputs])
@@ -107,7 +107,7 @@ def test_extreme_rows_stay_apart(target, family, activations):
     case.check(x[finite], out[finite])
 
 
-@pytest.mark.parametrize("family", [name for name in FUSED if name != "pooled"])
+@pytest.mark.parametrize("family", [name for name in FUSED if name != "gemm_cluster"])
 def test_float16_holds_large_sums_and_tiny_scales(target, family):
     settings = problem(40, 1024, bases=2, group=128, dtype=HALF, scale=FLOAT)
     case = target.case(settings, scale=1e-8)

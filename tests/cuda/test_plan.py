@@ -8,7 +8,7 @@ from reference import DTYPES
 
 from bitlinear.backends.cuda import products
 from bitlinear.backends.cuda.interface import KNOWN_HARDWARE, Hardware
-from bitlinear.backends.cuda.plan import plan
+from bitlinear.backends.cuda.planner.plan import plan
 
 H100 = KNOWN_HARDWARE["h100"]
 HARDWARE = [
@@ -42,11 +42,11 @@ def test_every_plan_can_launch(settings, rows, hardware, may_unpack):
         assert 32 <= kernel.threads <= 1024 and kernel.shared_bytes <= hardware.shared_bytes
     if variant.family == "unpack":
         assert may_unpack and settings.activations == "float"
-    if variant.family == "pooled":
+    if variant.family == "gemm_cluster":
         assert rows > 128 and (settings.dtype == BFLOAT or settings.scale_dtype == HALF)
-    if variant.family == "vector":
+    if variant.family == "gemv":
         assert rows == 1 and variant.features <= settings.out_features
-    if variant.family in ("vector", "decode"):
+    if variant.family in ("gemv", "gemm_small"):
         assert variant.features <= variant.block_threads()
     elif variant.family != "unpack":
         assert settings.dtype != FLOAT
@@ -55,27 +55,27 @@ def test_every_plan_can_launch(settings, rows, hardware, may_unpack):
 @pytest.mark.parametrize(
     ("settings", "rows", "family"),
     [
-        (problem(4096, 4096), 1, "vector"),
-        (problem(576, 1536), 1, "decode"),
-        (problem(576, 1536, dtype=FLOAT), 1, "vector"),
-        (problem(4096, 4096), 16, "decode"),
-        (problem(4096, 4096), 2048, "prefill"),
-        (problem(1024, 4096, 3, 64), 32, "decode"),
-        (problem(14336, 4096, 3, 64), 32, "prefill"),
-        (problem(4096, 4096, 3, 64), 128, "prefill"),
+        (problem(4096, 4096), 1, "gemv"),
+        (problem(576, 1536), 1, "gemm_small"),
+        (problem(576, 1536, dtype=FLOAT), 1, "gemv"),
+        (problem(4096, 4096), 16, "gemm_small"),
+        (problem(4096, 4096), 2048, "gemm"),
+        (problem(1024, 4096, 3, 64), 32, "gemm_small"),
+        (problem(14336, 4096, 3, 64), 32, "gemm"),
+        (problem(4096, 4096, 3, 64), 128, "gemm"),
         (problem(4096, 4096, 3, 64), 8192, "unpack"),
-        (problem(14336, 4096, 3, 64), 512, "pooled"),
-        (problem(14336, 4096, 2, 64), 512, "prefill"),
-        (problem(4092, 4096, 3, 64), 8192, "pooled"),
-        (problem(4096, 4096, 3, 64, dtype=HALF, scale=FLOAT), 8192, "prefill"),
-        (problem(4096, 4096, 3, 64, bias=FLOAT, dtype=BFLOAT), 8192, "pooled"),
-        (problem(4096, 4096, dtype=FLOAT), 2048, "decode"),
-        (problem(4096, 4096, 2, 128, dtype=FLOAT), 128, "decode"),
+        (problem(14336, 4096, 3, 64), 512, "gemm_cluster"),
+        (problem(14336, 4096, 2, 64), 512, "gemm"),
+        (problem(4092, 4096, 3, 64), 8192, "gemm_cluster"),
+        (problem(4096, 4096, 3, 64, dtype=HALF, scale=FLOAT), 8192, "gemm"),
+        (problem(4096, 4096, 3, 64, bias=FLOAT, dtype=BFLOAT), 8192, "gemm_cluster"),
+        (problem(4096, 4096, dtype=FLOAT), 2048, "gemm_small"),
+        (problem(4096, 4096, 2, 128, dtype=FLOAT), 128, "gemm_small"),
         (problem(640, 2560, 2, 128, dtype=FLOAT), 2048, "unpack"),
-        (problem(4096, 4096, 3, 64, dtype=FLOAT), 32, "decode"),
+        (problem(4096, 4096, 3, 64, dtype=FLOAT), 32, "gemm_small"),
         (problem(2560, 6912, 4, 64, dtype=FLOAT), 64, "unpack"),
         (problem(4096, 4096, 3, 64, dtype=FLOAT, scale=BFLOAT), 512, "unpack"),
-        (problem(4096, 4096, 3, 64, "int8", dtype=FLOAT), 512, "decode"),
+        (problem(4096, 4096, 3, 64, "int8", dtype=FLOAT), 512, "gemm_small"),
     ],
 )
 def test_families(settings, rows, family):

@@ -8,7 +8,7 @@ from forced import BFLOAT, FLOAT, HALF, decode, needs_hopper, problem, wgmma
 
 from bitlinear import BitLinear, PackedTensor
 from bitlinear.backends.cuda import products
-from bitlinear.backends.cuda.plan import plan
+from bitlinear.backends.cuda.planner.plan import plan
 
 pytestmark = pytest.mark.gpu
 

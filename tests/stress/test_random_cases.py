@@ -8,7 +8,7 @@ from reference import DTYPES, TOLERANCE, random_case
 
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda import products
-from bitlinear.backends.cuda.plan import plan
+from bitlinear.backends.cuda.planner.plan import plan
 
 BATCHES, CASES = 20, 500
 # The CUDA kernels are compiled for each format and tile, so there many cases share a format.

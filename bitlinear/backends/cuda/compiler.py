@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.
 
 # The suppressed warnings are about code that a variant's constants leave unused.
 _OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--diag-suppress=128,177,179,186,550")
+_INCLUDE = re.compile(rb'^#include "(.+)"', re.MULTILINE)
 
 
 class Compiled(NamedTuple):
@@ -83,7 +85,7 @@ def cache_folder() -> Path:
 @contextmanager
 def cubin_file(source: str, arch: str) -> Iterator[Path]:
     """The path of the compiled kernel. A cached file counts only if its checksum holds."""
-    key = repr((source, arch, _OPTIONS, nvrtc_version(), _kernel_files()))
+    key = repr((source, arch, _OPTIONS, nvrtc_version(), _included_files(source.encode())))
     path = cache_folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.cubin"
     if read_intact(path) is not None:
         yield path
@@ -113,9 +115,22 @@ def _options(arch: str) -> list[str]:
     return [*_OPTIONS, f"--gpu-architecture={arch}", *["--no-cache"] * has_own_cache]
 
 
+def _included_files(source: bytes) -> dict[bytes, bytes]:
+    """Those that a source includes, at any depth, so that editing one kernel recompiles no other."""
+    found: dict[bytes, bytes] = {}
+    unread = [source]
+    while unread:
+        for name in _INCLUDE.findall(unread.pop()):
+            if name not in found:
+                found[name] = _kernel_files()[name]
+                unread.append(found[name])
+    return found
+
+
 @cache
 def _kernel_files() -> dict[bytes, bytes]:
-    files = {path.name.encode(): path.read_bytes() for path in sorted(KERNELS.glob("*.cu*"))}
+    paths = sorted(KERNELS.glob("*/*.cu*"))
+    files = {path.relative_to(KERNELS).as_posix().encode(): path.read_bytes() for path in paths}
     if not files:
         raise FileNotFoundError(f"the kernel sources are missing from {KERNELS}")
     return files

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 
 from bitlinear.backends.base import Problem, Product
 from bitlinear.backends.cuda.interface import Device, Kernel
-from bitlinear.backends.cuda.plan import plan
+from bitlinear.backends.cuda.planner.plan import plan
 from bitlinear.backends.cuda.variants import Prefill, Quantize, Tiled, Unpack, Variant, round_up
 from bitlinear.packing import ceil_div
 
-# struct Operands in kernels/layer.cuh: x, out, token_factors, tokens, first_block, then the
+# struct Operands in kernels/common/layer.cuh: x, out, token_factors, tokens, first_block, then the
 # weight's codes, scales, bias and features.
 OPERANDS = "QQQiIQQQi4x"
 _TENSOR_MAP = "128s"

@@ -45,6 +45,7 @@ def dtype_holds_scales(problem: Problem) -> bool:
 class Variant:
     """Each field becomes a constant of the kernel: `warps_k` is `kWarpsK`."""
 
+    folder: ClassVar[str] = "gemm"  # of kernels/
     family: ClassVar[str]
 
     def block_threads(self) -> int:
@@ -71,12 +72,12 @@ class Variant:
             "shared_bytes": self.shared_bytes(problem),
             **asdict(self),
         }
-        return kernel_source(self.family, settings, self.preamble(problem))
+        return kernel_source(f"{self.folder}/{self.family}", settings, self.preamble(problem))
 
 
-def kernel_source(family: str, constants: dict[str, Any], preamble: Sequence[str] = ()) -> str:
+def kernel_source(path: str, constants: dict[str, Any], preamble: Sequence[str] = ()) -> str:
     declarations = (declaration(name, value) for name, value in constants.items())
-    lines = ['#include "types.cuh"', *declarations, *preamble, f'#include "{family}.cu"']
+    lines = ['#include "common/types.cuh"', *declarations, *preamble, f'#include "{path}.cu"']
     return "\n".join(lines) + "\n"
 
 
@@ -129,9 +130,10 @@ class Tiled(Variant):
 
 @dataclass(frozen=True)
 class Vector(Tiled):
-    """See kernels/vector.cu. Takes one token, and a weight of at least `features` rows."""
+    """See kernels/gemv/gemv.cu. Takes one token, and a weight of at least `features` rows."""
 
-    family: ClassVar[str] = "vector"
+    folder: ClassVar[str] = "gemv"
+    family: ClassVar[str] = "gemv"
 
     warps: int
     fetch_ahead: bool  # whether a warp loads its next slab before it multiplies this one
@@ -152,9 +154,9 @@ class Vector(Tiled):
 
 @dataclass(frozen=True)
 class Decode(Tiled):
-    """See kernels/decode.cu."""
+    """See kernels/gemm/gemm_small.cu."""
 
-    family: ClassVar[str] = "decode"
+    family: ClassVar[str] = "gemm_small"
 
     tiles: int  # of 16 features, for each warp
     warps_k: int
@@ -186,9 +188,9 @@ class Decode(Tiled):
 
 @dataclass(frozen=True)
 class Prefill(Tiled):
-    """See kernels/prefill.cu."""
+    """See kernels/gemm/gemm.cu."""
 
-    family: ClassVar[str] = "prefill"
+    family: ClassVar[str] = "gemm"
     STEP_BYTES: ClassVar[int] = 128
     WEIGHTS_IN_REGISTERS: ClassVar[bool] = True
 
@@ -248,9 +250,9 @@ class Prefill(Tiled):
 
 @dataclass(frozen=True)
 class Pooled(Prefill):
-    """See kernels/pooled.cu."""
+    """See kernels/gemm/gemm_cluster.cu."""
 
-    family: ClassVar[str] = "pooled"
+    family: ClassVar[str] = "gemm_cluster"
     PEERS: ClassVar[int] = 2
     WEIGHTS_IN_REGISTERS: ClassVar[bool] = False
 
@@ -266,8 +268,9 @@ class Pooled(Prefill):
 
 @dataclass(frozen=True)
 class Quantize(Variant):
-    """See kernels/quantize.cu."""
+    """See kernels/common/quantize.cu."""
 
+    folder: ClassVar[str] = "common"
     family: ClassVar[str] = "quantize"
     PIECE: ClassVar[int] = 16  # rounded rows are padded to a multiple of this many values
 
@@ -283,7 +286,7 @@ class Quantize(Variant):
 
 @dataclass(frozen=True)
 class Unpack(Variant):
-    """See kernels/unpack.cu."""
+    """See kernels/gemm/unpack.cu."""
 
     family: ClassVar[str] = "unpack"
 

@@ -4,7 +4,7 @@ import torch
 
 
 def macros(tokens: int, operand: torch.dtype, weights_in_registers: bool) -> list[str]:
-    """The two that kernels/ptx.cuh needs."""
+    """The two that kernels/common/ptx.cuh needs."""
     count = tokens // 2
     if operand == torch.int8:
         types, constraint, signs_and_transposes = "k32.s32.s8.s8", "+r", ""

@@ -1,11 +1,10 @@
 """Runs the CUDA kernels on the CPU, so that their indexing is tested where there is no GPU.
 
-The sources are compiled by g++ with `ptx.cuh` swapped for the one in this folder. This shows
+The sources are compiled by g++ with `common/ptx.cuh` swapped for the one in this folder. This shows
 nothing about timing, or about how far the hardware follows our reading of its manual.
 """
 
 import ctypes
-import shutil
 import struct
 import subprocess
 from pathlib import Path
@@ -17,6 +16,7 @@ from bitlinear.backends.cuda.interface import Hardware
 SMALL_HOPPER = Hardware((9, 0), 3, 227 << 10)
 
 _FLAGS = "-std=c++20 -O1 -w -shared -fPIC -fno-gnu-unique -ffp-contract=off -fno-strict-aliasing"
+_INCLUDES = ("-I", Path(__file__).parent, "-I", KERNELS)  # the emulated ptx.cuh comes first
 _ENTRY = """
 static const char* arguments;
 template <class First, class... Map> void call(void (*kernel)(First, Map...)) {{
@@ -36,8 +36,6 @@ extern "C" const char* emulate(const char* packed, int grid) {{
 class EmulatedGpu:
     def __init__(self, folder, hardware=SMALL_HOPPER):
         self.folder, self.hardware, self.libraries = Path(folder), hardware, {}
-        for path in [*KERNELS.glob("*.cu*"), *Path(__file__).parent.glob("*.*h")]:
-            shutil.copyfile(path, self.folder / path.name)
 
     def load(self, kernel):
         if kernel not in self.libraries:
@@ -60,7 +58,7 @@ class EmulatedGpu:
         source = self.folder / f"variant{len(self.libraries)}.cpp"
         source.write_text(f'#include "threads.h"\n{kernel.source}{entry}')
         library = source.with_suffix(".so")
-        command = ["g++", *_FLAGS.split(), source, "-o", library]
+        command = ["g++", *_FLAGS.split(), *_INCLUDES, source, "-o", library]
         result = subprocess.run(command, capture_output=True, text=True)
         assert result.returncode == 0, result.stderr[:3000]
         return ctypes.CDLL(str(library))

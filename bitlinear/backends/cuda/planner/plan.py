@@ -1,0 +1,62 @@
+"""Which kernel variant runs a call: a pure function of its shape, its dtypes and the GPU.
+
+The rules here and in `tiling`, and the times in `cost`, come from sweeps on an H100. For other
+GPUs they are only reasoned.
+"""
+
+import torch
+
+from bitlinear.backends.base import Problem
+from bitlinear.backends.cuda.interface import Hardware
+from bitlinear.backends.cuda.planner import cost, tiling
+from bitlinear.backends.cuda.variants import Unpack, Variant, dtype_holds_scales
+
+_LONGEST_INT32_SUM = 1 << 18  # inputs; each adds up to 127 * 64
+_TINY_WEIGHT = 3e6  # trits; below this, making a float token fixed point costs more than it saves
+
+
+def plan(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> Variant:
+    if rows == 1 and _suits_vector(problem):
+        return tiling.vector(problem, hardware)
+    return min(
+        candidates(problem, rows, hardware, may_unpack),
+        key=lambda variant: cost.microseconds(variant, problem, rows, hardware),
+    )
+
+
+def candidates(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> list[Variant]:
+    """The variants, other than the vector kernel, that can run the call and might be fastest."""
+    may_unpack = may_unpack and can_unpack(problem)
+    decodes: list[Variant] = list(tiling.decodes(problem, rows, hardware))
+    if problem.dtype == torch.float32:
+        return [*decodes, Unpack()] if may_unpack and rows > tiling.DECODE_ROWS else decodes
+    if rows <= 2 or problem.in_features >= _LONGEST_INT32_SUM:
+        return decodes
+    few_rows = rows <= 2 * tiling.DECODE_ROWS
+    if not hardware.is_hopper:
+        if few_rows:
+            return decodes
+        # Unpacking takes about as long as 200 rows, and mma.sync is a third behind cuBLAS.
+        unpacks = may_unpack and rows * problem.bases >= 400
+        return [Unpack() if unpacks else tiling.mma_prefill(problem, rows, hardware)]
+    small = rows <= 512 and rows * problem.out_features * problem.in_features < 2e9
+    return [
+        *(decodes if few_rows or small else []),
+        *tiling.wgmma_prefills(problem, rows, hardware),
+        *tiling.pooled_prefills(problem, rows, hardware),
+        *([Unpack()] if may_unpack and rows >= 128 else []),
+    ]
+
+
+def _suits_vector(problem: Problem) -> bool:
+    sixteen_bit = problem.activations == "float" and problem.dtype != torch.float32
+    tiny = problem.bases * problem.out_features * problem.in_features <= _TINY_WEIGHT
+    return problem.out_features >= tiling.FEWEST_VECTOR_FEATURES and not (sixteen_bit and tiny)
+
+
+def can_unpack(problem: Problem) -> bool:
+    """cuBLAS must compute the same thing: no int8 rounding, and scales that the dtype can hold."""
+    plain = problem.activations == "float" and problem.bias_dtype in (None, problem.dtype)
+    # With 16-bit output rows that are not 16-byte aligned, cuBLAS takes more than twice as long.
+    fast_output = problem.dtype == torch.float32 or problem.out_features % 8 == 0
+    return dtype_holds_scales(problem) and plain and fast_output and problem.in_features % 8 == 0

@@ -1,0 +1,35 @@
+// Fetching weights into the L2 cache ahead of the wait for the previous kernel.
+#pragma once
+#include "common/memory.cuh"
+
+DEVICE void prefetch_bytes(const void* first, const void* last) {
+  const u64 begin = u64(first) & ~15ull, end = u64(last) & ~15ull;
+  if (begin < end) prefetch_to_l2(reinterpret_cast<const void*>(begin), int(end - begin));
+}
+
+// Starts the first kPrefetchK inputs of a block's weights on their way to the L2 cache while the
+// previous kernel still runs. Unlike an early load, this stays right if that kernel is writing
+// them.
+template <int kFeatures, int kThreads>
+DEVICE void prefetch_weights(const Weight& weight, int first_feature, int k_begin, int k_end) {
+  constexpr int kShare = ceil_div(kFeatures, kRanks);
+  if constexpr (kPrefetchK * kRanks >= kIn) {
+    // Each request takes some 100 cycles, so the ranks split the rows, which lie back to back.
+    const int first = first_feature + blockIdx.x % kRanks * kShare;
+    const int features = lesser(kShare, lesser(first_feature + kFeatures, weight.features) - first);
+    if (threadIdx.x < kBases && features > 0) {
+      const u8* codes = weight.row_codes(threadIdx.x, first);
+      prefetch_bytes(codes, codes + features * kRowBytes);
+    }
+  } else if constexpr (kPrefetchK > 0) {
+    share_out<kBases * kFeatures, kThreads>([&](u32 index) {
+      const u8* codes = weight.row_codes(index / kFeatures, first_feature + index % kFeatures);
+      prefetch_bytes(codes + k_begin / 4, codes + lesser(k_begin + kPrefetchK, k_end) / 4);
+    });
+  }
+  const int base = kThreads - 1 - threadIdx.x;
+  if (kPrefetchK > 0 && !kMatrixScale && base < kBases && k_begin == 0) {
+    const Scale* scales = weight.row_scales(base, first_feature);
+    prefetch_bytes(scales, scales + lesser(kFeatures, weight.features - first_feature) * kGroups);
+  }
+}

@@ -1,0 +1,125 @@
+// BitNet's rounding of each token to int8, bit for bit as PyTorch does it in float32:
+//   a = (1 / max(max|x|, 1e-5)) * 127,   q = round(x * a), ties to even.
+#pragma once
+#include "common/memory.cuh"
+
+constexpr int kPieceValues = 16;
+
+// Sixteen neighbouring values of one token.
+struct ValuePiece {
+  static constexpr int kVectors = kPieceValues * sizeof(Value) / 16;
+  Words vectors[kVectors];
+
+  DEVICE void load(const u8* token, int k, int k_end) {
+#pragma unroll
+    for (int i = 0; i < kVectors; i++) {
+      const int offset = k * int(sizeof(Value)) + 16 * i;
+      vectors[i] =
+          load_piece<kIn * sizeof(Value)>(token + offset, k_end * int(sizeof(Value)) - offset);
+    }
+  }
+
+  template <class T = Value>
+  DEVICE float operator[](int index) const {
+    if constexpr (kSame<T, float>) return __uint_as_float(vectors[index / 4][index % 4]);
+    else return to_float(T{u16(vectors[index / 8][index / 2 % 4] >> index % 2 * 16)});
+  }
+};
+
+struct Rounding {
+  static constexpr float kFloor = 1e-5f;
+  // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
+  static constexpr float kRounder = 12582912.f;
+  float a, inverse;
+
+  // The subtraction makes the inverse NaN for an infinite input too, as it is in PyTorch.
+  DEVICE explicit Rounding(float largest)
+      : a(__fmul_rn(__frcp_rn(largest), 127.f)),
+        inverse(largest * (1.f / 127) + (largest - largest)) {}
+
+  DEVICE float as_float(float x) const { return shifted(x) - kRounder; }
+  DEVICE u32 as_bytes(float x0, float x1, float x2, float x3) const {
+    return __byte_perm(two_bytes(x0, x1), two_bytes(x2, x3), 0x5410);
+  }
+
+ private:
+  DEVICE float shifted(float x) const { return __fadd_rn(__fmul_rn(x, a), kRounder); }
+  DEVICE u32 two_bytes(float low, float high) const {
+    return __byte_perm(__float_as_uint(shifted(low)), __float_as_uint(shifted(high)), 0x40);
+  }
+};
+
+// Writes a piece as int8 in the order of pick_bytes, or as 16-bit floats in their own order.
+template <class Rounded>
+DEVICE void store_rounded(u8* to, const ValuePiece& x, const Rounding& rounding) {
+  if constexpr (kSame<Rounded, Int8>) {
+    Words words;
+#pragma unroll
+    for (int i = 0; i < 4; i++) words[i] = rounding.as_bytes(x[i], x[i + 4], x[i + 8], x[i + 12]);
+    at<Words>(to) = words;
+  } else {
+    Vector<u32, 8> pairs;
+#pragma unroll
+    for (int i = 0; i < 8; i++)
+      pairs[i] = round_pair<Rounded>(rounding.as_float(x[2 * i]), rounding.as_float(x[2 * i + 1]));
+    at<Vector<u32, 8>>(to) = pairs;
+  }
+}
+
+// Rounds kTokens tokens, padded with zeros to kLength, with a team of threads for each. The
+// result has a gap of kGap bytes after every 64 values.
+template <class Rounded, int kTokens, int kLength, int kThreads, int kGap = 0>
+struct Quantizer {
+  static constexpr int kTeam = kThreads / kTokens;
+  static constexpr int kTeamWarps = ceil_div(kTeam, 32);
+  static constexpr int kTurns = ceil_div(kLength, kTeam* kPieceValues);
+  // A second read costs a round trip, so values wait in registers if they fit.
+  static constexpr bool kKeep = kTurns * sizeof(ValuePiece) <= 256;
+
+  ValuePiece kept[kKeep ? kTurns : 1];
+
+  // `maxima` is shared memory for kTokens * kTeamWarps floats.
+  DEVICE void run(const u8* x, int tokens, u8* to, int pitch, float* factors, float* maxima) {
+    static_assert(kTeam > 0 && (kTeam & (kTeam - 1)) == 0 && kLength % kPieceValues == 0);
+    const int token = threadIdx.x / kTeam, teammate = threadIdx.x % kTeam;
+    const u8* from = x + u64(token) * kIn * sizeof(Value);
+    const int k_end = token < tokens ? kIn : 0;
+    auto offset_of = [&](int turn) { return (turn * kTeam + teammate) * kPieceValues; };
+
+    float largest = Rounding::kFloor;
+#pragma unroll(kKeep ? kTurns : 4)
+    for (int turn = 0; turn < kTurns; turn++) {
+      ValuePiece& piece = kept[kKeep ? turn : 0];
+      piece.load(from, offset_of(turn), k_end);
+#pragma unroll
+      for (int i = 0; i < kPieceValues; i += 2)
+        largest = max_or_nan(largest, max_or_nan(fabsf(piece[i]), fabsf(piece[i + 1])));
+    }
+    largest = team_maximum(largest, maxima + token * kTeamWarps, teammate);
+
+    const Rounding rounding(largest);
+    if (teammate == 0) factors[token] = rounding.inverse;
+#pragma unroll(kKeep ? kTurns : 4)
+    for (int turn = 0; turn < kTurns; turn++) {
+      ValuePiece& piece = kept[kKeep ? turn : 0];
+      if (!kKeep) piece.load(from, offset_of(turn), k_end);
+      if (offset_of(turn) < kLength)
+        store_rounded<Rounded>(
+            to + token * pitch + offset_of(turn) * sizeof(Rounded) + offset_of(turn) / 64 * kGap,
+            piece, rounding);
+    }
+  }
+
+  DEVICE float team_maximum(float largest, float* maxima, int teammate) {
+#pragma unroll
+    for (int distance = 1; distance < lesser(kTeam, 32); distance *= 2)
+      largest = max_or_nan(largest, __shfl_xor_sync(~0u, largest, distance));
+    if constexpr (kTeamWarps > 1) {
+      if (teammate % 32 == 0) maxima[teammate / 32] = largest;
+      __syncthreads();
+#pragma unroll
+      for (int i = 0; i < kTeamWarps; i++) largest = max_or_nan(largest, maxima[i]);
+    }
+    return largest;
+  }
+};

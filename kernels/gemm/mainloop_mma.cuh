@@ -1,0 +1,78 @@
+// The prefill kernel's engine for GPUs without wgmma: cp.async fills the ring of activation tiles,
+// and each warp reads them with ldmatrix into mma.sync.
+#pragma once
+#include "gemm/weight_loader.cuh"
+
+static_assert(kStages >= 2 && kStageSteps == 1);
+constexpr int kThreads = 32 * kWarps;
+constexpr bool kPersistent = false;
+
+struct Engine {
+  struct Barriers {};
+  // Rows of x are padded to whole pieces; int8 values to 16 values, whatever type holds them.
+  static constexpr int kPitch = round_up(kIn, kInt8 ? 16 : 8) * sizeof(Operand);
+
+  u8* ring;
+  const u8* x;
+  int tokens, first_byte;
+  u32 step = 0;
+
+  DEVICE Engine(u8* ring, Barriers&, const TensorMap&) : ring(ring) {}
+
+  DEVICE bool is_feeder() const { return false; }
+  DEVICE void become_feeder() {}
+  DEVICE void feed(const Tile&) {}
+  DEVICE void become_worker() {}
+
+  DEVICE void begin(Sums&, const Operands& operands, const Tile& tile) {
+    x = operands.x + u64(tile.first_token) * kPitch;
+    tokens = operands.tokens - tile.first_token;
+    first_byte = tile.k_begin * sizeof(Operand);
+#pragma unroll
+    for (int ahead = 0; ahead < kStages - 1; ahead++) fetch(ahead);
+  }
+
+  DEVICE void await_stage() {
+    wait_for_copies<kStages - 2>();
+    __syncthreads();
+    fetch(step + kStages - 1);
+  }
+
+  DEVICE void multiply(Sums& sums, const Fragments& fragments, int half) {
+    const int lane = threadIdx.x % 32;
+    const u8* first = piece(step, lane % 8, 4 * half + lane / 8);
+#pragma unroll
+    for (int eight = 0; eight < kTokens / 8; eight++) {
+      const Words b = load_four_matrices(first + 8 * eight * kStepBytes);
+#pragma unroll
+      for (int slice = 0; slice < 2; slice++)
+#pragma unroll
+        for (int i = 0; i < kTiles; i++)
+          mma<Operand>(&sums[i][4 * eight], fragments[slice][i], b[2 * slice], b[2 * slice + 1]);
+    }
+  }
+
+  DEVICE void retire(bool, bool last_of_stage) { step += last_of_stage; }
+  DEVICE void end(Sums&) {}
+
+ private:
+  // The swizzle puts the same piece of eight neighbouring tokens in different banks.
+  DEVICE u8* piece(u32 of_step, int token, int index) const {
+    return ring + of_step % kStages * kTileBytes + token * kStepBytes + (index ^ token % 8) * 16;
+  }
+
+  DEVICE void fetch(u32 of_step) {
+    if (of_step < kRankSteps) {
+      const int token = threadIdx.x / 8,
+                offset = first_byte + of_step * kStepBytes + threadIdx.x % 8 * 16;
+      u8* to = piece(of_step, token, threadIdx.x % 8);
+      const u8* from = x + u64(token) * kPitch + offset;
+#pragma unroll
+      for (int down = 0; down < kTokens; down += kThreads / 8)
+        if (down + kThreads / 8 <= kTokens || token + down < kTokens)
+          copy_piece<kPitch>(to + down * kStepBytes, from + u64(down) * kPitch,
+                             token + down < tokens ? kPitch - offset : 0);
+    }
+    commit_copies();
+  }
+};

@@ -1,0 +1,224 @@
+// The product of one token with kFeatures features, by one block. They need not fill their tiles
+// of 16: an even share of the loads for each multiprocessor is worth some idle tensor-core rows.
+//
+// The block's kWarps warps take slabs of 256 inputs in turn. A warp loads the codes of its slab
+// straight into registers, converts its own inputs meanwhile, and meets the others only at the end.
+#pragma once
+#include "common/codes.cuh"
+#include "common/epilogue.cuh"
+#include "common/prefetch.cuh"
+#include "gemv/token.cuh"
+
+constexpr int kThreads = 32 * kWarps;
+constexpr int kTiles = ceil_div(kFeatures, 16);
+constexpr int kSlabs = ceil_div(kIn, kSlabK);
+constexpr int kRounds = ceil_div(kSlabs, kWarps);
+static_assert(kFeatures <= kThreads);
+
+struct Shared {
+  Slab slabs[kWarps];
+  Vector<float, 2> sums[kWarps][16 * kTiles];
+  u32 maxima[kWarps];
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+// One warp's weights for a slab. A lane holds 64 inputs of features quad and quad + 8 of each tile.
+struct SlabWeights {
+  CodePiece codes[kTiles][kBases][2] = {};
+  Scale scales[kTiles][kBases][2] = {};
+
+  const u8* first_codes;
+  const Scale* first_scales;
+  const Weight& weight;
+
+  DEVICE SlabWeights(const Weight& weight, int first_feature) : weight(weight) {
+    const u64 feature = first_feature + threadIdx.x % 32 / 4;
+    first_codes = weight.codes + feature * kRowBytes + threadIdx.x % 4 * 16;
+    first_scales = weight.scales + (kMatrixScale ? 0 : feature * kGroups);
+    pin(first_codes);
+  }
+
+  DEVICE void load(u32 k) {
+    const u32 input = k + threadIdx.x % 4 * 64;
+    const u32 group = kIn % kSlabK ? lesser(input / kGroup, kGroups - 1) : input / kGroup;
+#pragma unroll
+    for (int i = 0; i < kTiles * kBases * 2; i++) {
+      const int tile = i / 2 / kBases, base = i / 2 % kBases, half = i % 2,
+                feature = 16 * tile + 8 * half;
+      const u64 plane = u64(base) * weight.features;
+      if (feature >= kFeatures ||
+          feature + 8 > kFeatures && feature + threadIdx.x % 32 / 4 >= kFeatures)
+        continue;
+      if (kIn % kSlabK == 0 || input < kIn)
+        codes[tile][base][half].load(weight,
+                                     first_codes + k / 4 + plane * kRowBytes + feature * kRowBytes);
+      if constexpr (!kScaleLast)
+        scales[tile][base][half] =
+            kMatrixScale ? first_scales[base]
+                         : (first_scales + group + plane * kGroups)[feature * kGroups];
+    }
+  }
+
+  DEVICE void multiply(float (&totals)[kTiles][2], const Words (&token)[4], float unit) const {
+#pragma unroll
+    for (int tile = 0; tile < kTiles; tile++) {
+      float scaled[2] = {};
+#pragma unroll
+      for (int base = 0; base < kBases; base++) {
+        const Words upper = traded(codes[tile][base][0].words());
+        const Words lower =
+            16 * tile + 8 < kFeatures ? traded(codes[tile][base][1].words()) : Words{};
+        int sums[kParts][4] = {};
+#pragma unroll
+        for (int word = 0; word < 4; word++) {
+          const u32 a = recode(upper[word]), b = recode(lower[word]);
+#pragma unroll
+          for (int j = 0; j < 4; j += 2)
+            mma<Int8>(
+                sums[word / kPartWords],
+                {pick_bytes(a, j), pick_bytes(b, j), pick_bytes(a, j + 1), pick_bytes(b, j + 1)},
+                token[word][j], token[word][j + 1]);
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * kParts; i++) {
+          const int half = i % 2, part = i / 2;
+          const int* digits = &sums[part][2 * half];
+          const float sum = float(kInt8 ? digits[0] : digits[0] + 256 * digits[1]);
+          float scale = kScaleLast ? 1.f : to_float(scales[tile][base][half]);
+          if constexpr (kParts == 2)
+            scale = __shfl_sync(~0u, scale, threadIdx.x % 32 / 2 * 2 + part);
+          scaled[half] = kScaleLast ? sum : fmaf(sum, scale, scaled[half]);
+        }
+      }
+#pragma unroll
+      for (int half = 0; half < 2; half++)
+        totals[tile][half] = fmaf(scaled[half], unit, totals[tile][half]);
+    }
+  }
+
+ private:
+  // Afterwards both lanes of a pair hold two words of the even lane's, then two of the odd lane's.
+  DEVICE static Words traded(const Words& own) {
+    if constexpr (kParts == 1) return own;
+    const bool odd = threadIdx.x % 2;
+    const u32 first = __shfl_xor_sync(~0u, odd ? own[0] : own[2], 1),
+              second = __shfl_xor_sync(~0u, odd ? own[1] : own[3], 1);
+    return {odd ? first : own[0], odd ? second : own[1], odd ? own[2] : first,
+            odd ? own[3] : second};
+  }
+};
+
+// A Token has a type Stored with `values()`, and `load(k)` to get one. `observe(stored)` sees each
+// slab once; then come `share()`, a block barrier, and `gain()`, a factor on all the values.
+template <class Token>
+struct VectorProduct {
+  Shared& shared;
+  const Weight& weight;
+  Token& token;
+  // The last block moves back to lie inside the matrix, so that no load needs a guard.
+  const int wanted_feature, first_feature;
+  const int warp = threadIdx.x / 32;
+  SlabWeights weights;
+
+  DEVICE VectorProduct(Shared& shared, const Weight& weight, Token& token, int wanted_feature)
+      : shared(shared),
+        weight(weight),
+        token(token),
+        wanted_feature(wanted_feature),
+        first_feature(lesser(wanted_feature, weight.features - kFeatures)),
+        weights(weight, first_feature) {}
+
+  DEVICE int feature() const { return first_feature + threadIdx.x; }
+  DEVICE bool owns_output() const { return threadIdx.x < kFeatures && feature() >= wanted_feature; }
+
+  DEVICE bool has_slab(int round) const {
+    return (round + 1) * kWarps <= kSlabs || round * kWarps + warp < kSlabs;
+  }
+  DEVICE int slab_k(int round) const { return (round * kWarps + warp) * kSlabK; }
+
+  // Before the wait for the previous kernel. kEarly is for weights that no kernel is writing.
+  DEVICE void prefetch() {
+    if (kEarly) weights.load(slab_k(0));
+    prefetch_weights<kFeatures, kThreads>(weight, first_feature, 0, kIn);
+  }
+
+  // Returns the output of feature().
+  DEVICE float run() {
+    typename Token::Stored stored = token.load(slab_k(0));
+    if (!kEarly) weights.load(slab_k(0));
+    StoredTerms terms = {};
+    if (threadIdx.x < kFeatures) terms.load(weight, feature());
+    const Rounding rounding = kInt8 ? find_rounding(stored) : Rounding(1.f);
+
+    float totals[kTiles][2] = {};
+#pragma unroll 1
+    for (int round = 0;;) {
+      float unit = 1.f;
+      if constexpr (kInt8) {
+        shared.slabs[warp].write_rounded(stored.values(), rounding);
+      } else {
+        token.observe(stored);
+        unit = shared.slabs[warp].write_digits(stored.values());
+      }
+      __syncwarp();
+      Words operands[4];
+      shared.slabs[warp].read(operands);
+      const bool more = ++round < kRounds && has_slab(round);
+      const SlabWeights current = weights;
+      if (more) stored = token.load(slab_k(round));
+      if (more && kFetchAhead) weights.load(slab_k(round));
+      current.multiply(totals, operands, unit);
+      if (!more) break;
+      if (!kFetchAhead) weights.load(slab_k(round));
+      __syncwarp();
+    }
+
+    if (!kInt8) token.share();
+    const float sum = add_up(totals);
+    const FeatureTerms last = terms.times(kCodeUnit<Int8> / kRepeats);
+    return sum * (kInt8 ? rounding.inverse : token.gain()) * last.factor + last.bias;
+  }
+
+ private:
+  DEVICE Rounding find_rounding(const typename Token::Stored& first) {
+    u32 largest = 0;
+#pragma unroll(kRounds < 8 ? kRounds : 4)
+    for (int round = 0; round < kRounds; round++) {
+      if (!has_slab(round)) continue;
+      const typename Token::Stored stored = round ? token.load(slab_k(round)) : first;
+      token.observe(stored);
+      largest = greater(largest, stored.values().largest());
+    }
+    largest = __reduce_max_sync(~0u, largest);
+    if (threadIdx.x % 32 == 0) shared.maxima[warp] = largest;
+    token.share();
+    __syncthreads();
+    largest = __reduce_max_sync(~0u, shared.maxima[lesser(threadIdx.x % 32, kWarps - 1)]);
+    const float gain = token.gain();
+    Rounding rounding(max_or_nan(__uint_as_float(largest) * gain, Rounding::kFloor));
+    rounding.a *= gain;
+    return rounding;
+  }
+
+  DEVICE float add_up(const float (&totals)[kTiles][2]) {
+    const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4, half = member % 2;
+#pragma unroll
+    for (int tile = 0; tile < kTiles; tile++) {
+      const float kept = half ? totals[tile][1] : totals[tile][0],
+                  sent = half ? totals[tile][0] : totals[tile][1];
+      shared.sums[warp][16 * tile + 8 * half + quad][member / 2] =
+          kept + __shfl_xor_sync(~0u, sent, 1);
+    }
+    __syncthreads();
+    float sums[2] = {};
+    if (threadIdx.x < kFeatures) {
+#pragma unroll
+      for (int i = 0; i < kWarps; i++) {
+        const Vector<float, 2> pair = shared.sums[i][threadIdx.x];
+        sums[0] += pair[0], sums[1] += pair[1];
+      }
+    }
+    return sums[0] + sums[1];
+  }
+};
+static_assert(kWarps <= kSlabs);
