@@ -32,7 +32,7 @@ class Attention:
         tile = slots * (2 if decoder.dtype == torch.float32 or heads.size <= 64 else 4)
         self.head_blocks = batch * heads.queries // block_heads
         # No more blocks than are resident at once.
-        splits = max(gpu.hardware.multiprocessors // self.head_blocks, 1)
+        splits = max(gpu.hardware.num_sms // self.head_blocks, 1)
         self.splits = min(splits, ceil_div(capacity, tile))
         partial_floats = heads.size + 4
         self.partials = self.rotations.new_empty(

@@ -14,7 +14,7 @@ from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda import products
 from bitlinear.backends.cuda.interface import Device, Kernel, Launch
 from bitlinear.backends.cuda.planner import plan, tiling
-from bitlinear.backends.cuda.variants import Tiled, Vector, kernel_source, round_up
+from bitlinear.backends.cuda.variants import Gemv, Tiled, kernel_source, round_up
 from bitlinear.decoding.description import NO_GATE, Norm
 from bitlinear.layer import BitLinear
 from bitlinear.packing import ceil_div
@@ -34,7 +34,7 @@ class Feed(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FusedVector(Vector):
+class FusedGemv(Gemv):
     """See kernels/gemv/fused_gemv.cu."""
 
     family: ClassVar[str] = "fused_gemv"
@@ -111,7 +111,7 @@ class Linears:
             and all(
                 isinstance(layer, BitLinear)
                 and layer.input_transform is None
-                and layer.out_features >= tiling.MOST_VECTOR_FEATURES
+                and layer.out_features >= tiling.MOST_GEMV_FEATURES
                 for layer in layers
             )
         )
@@ -167,8 +167,8 @@ class Linears:
         accumulate: bool,
     ) -> tuple[Tiled, Launch]:
         whole = problem._replace(out_features=sum(widths))
-        plain = replace(tiling.vector(whole, self.gpu.hardware), layers=len(widths), early=True)
-        variant = FusedVector(
+        plain = replace(tiling.gemv(whole, self.gpu.hardware), layers=len(widths), early=True)
+        variant = FusedGemv(
             **asdict(plain), input=dtype, gate=gate, norm=norm, accumulate=accumulate
         )
         kernel = products.kernel_of(variant, whole)

@@ -2,7 +2,7 @@
 #pragma once
 #include "common/memory.cuh"
 
-// out = sum * token factor * factor + bias
+// out = sum * activation scale * factor + bias
 struct alignas(8) FeatureTerms {
   float factor, bias;
 };

@@ -14,7 +14,7 @@
 #include "common/ptx.cuh"
 
 constexpr int kRowBytes = ceil_div(kIn, 4);
-constexpr int kSlabK = 256;  // inputs of which each lane of a quad loads 16 bytes of codes
+constexpr int kTileK = 256;  // inputs of which each lane of a quad loads 16 bytes of codes
 constexpr int kGroups = ceil_div(kIn, kGroup);
 // One scale covers the whole sum of a feature, so it can wait until the end.
 constexpr bool kScaleLast = kBases == 1 && kGroups == 1;
@@ -39,7 +39,7 @@ struct Weight {
 struct Operands {
   const u8* x;
   Value* out;
-  float* token_factors;  // what undoes the rounding of each token, when x holds int8 values
+  float* activation_scales;  // what undoes the rounding of each token, when x holds int8 values
   int tokens;
   u32 first_block;
   Weight weight;

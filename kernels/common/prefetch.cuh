@@ -12,10 +12,10 @@ DEVICE void prefetch_bytes(const void* first, const void* last) {
 // them.
 template <int kFeatures, int kThreads>
 DEVICE void prefetch_weights(const Weight& weight, int first_feature, int k_begin, int k_end) {
-  constexpr int kShare = ceil_div(kFeatures, kRanks);
-  if constexpr (kPrefetchK * kRanks >= kIn) {
+  constexpr int kShare = ceil_div(kFeatures, kSplitK);
+  if constexpr (kPrefetchK * kSplitK >= kIn) {
     // Each request takes some 100 cycles, so the ranks split the rows, which lie back to back.
-    const int first = first_feature + blockIdx.x % kRanks * kShare;
+    const int first = first_feature + blockIdx.x % kSplitK * kShare;
     const int features = lesser(kShare, lesser(first_feature + kFeatures, weight.features) - first);
     if (threadIdx.x < kBases && features > 0) {
       const u8* codes = weight.row_codes(threadIdx.x, first);

@@ -51,15 +51,15 @@ DEVICE float max_or_nan(float a, float b) {
   return result;
 }
 
-// ---- Overlap with the neighbouring kernels in the stream (Hopper and later) ----
+// ---- Programmatic dependent launch (PDL): overlap with the stream's neighbours, from Hopper on ----
 
-DEVICE void let_next_kernel_start() {
+DEVICE void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-DEVICE void wait_for_previous_kernel() {
+DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -149,7 +149,7 @@ DEVICE void init_barrier(u64* barrier, int arrivals) {
                ::"r"(shared_address(barrier)), "r"(arrivals) : "memory");
 }
 
-// Makes new barriers visible to the copy engine and to the other blocks of the cluster.
+// Makes new barriers visible to TMA and to the other blocks of the cluster.
 DEVICE void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -192,7 +192,7 @@ DEVICE void arrive_at_rank(int rank, u64* barrier) {
       ::"r"(rank), "r"(shared_address(barrier)) : "memory");
 }
 
-// ---- Hopper's copy engine and warpgroup tensor cores ----
+// ---- Hopper's TMA and warpgroup tensor cores ----
 
 #ifdef WGMMA_INSTRUCTION
 
@@ -209,7 +209,7 @@ DEVICE void prefetch_tensor_map(const TensorMap& map) {
 }
 
 // Copies one box of the tensor, with zeros past its edges, and counts the bytes on the barrier.
-DEVICE void copy_box(void* shared, const TensorMap& map, int column, int row, u64* barrier) {
+DEVICE void tma_load(void* shared, const TensorMap& map, int column, int row, u64* barrier) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3}], [%4];"
@@ -217,7 +217,7 @@ DEVICE void copy_box(void* shared, const TensorMap& map, int column, int row, u6
       : "memory");
 }
 
-// Makes this thread's stores to shared memory visible to the copy engine and to wgmma.
+// Makes this thread's stores to shared memory visible to TMA and to wgmma.
 DEVICE void publish_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Copies to the same place in another block of the cluster, and counts the bytes on its barrier.

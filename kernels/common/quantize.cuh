@@ -26,14 +26,14 @@ struct ValuePiece {
   }
 };
 
-struct Rounding {
+struct Quantization {
   static constexpr float kFloor = 1e-5f;
   // Adding 1.5 * 2^23 rounds to an integer, and leaves that integer in the low bits.
   static constexpr float kRounder = 12582912.f;
   float a, inverse;
 
   // The subtraction makes the inverse NaN for an infinite input too, as it is in PyTorch.
-  DEVICE explicit Rounding(float largest)
+  DEVICE explicit Quantization(float largest)
       : a(__fmul_rn(__frcp_rn(largest), 127.f)),
         inverse(largest * (1.f / 127) + (largest - largest)) {}
 
@@ -50,25 +50,25 @@ struct Rounding {
 };
 
 // Writes a piece as int8 in the order of pick_bytes, or as 16-bit floats in their own order.
-template <class Rounded>
-DEVICE void store_rounded(u8* to, const ValuePiece& x, const Rounding& rounding) {
-  if constexpr (kSame<Rounded, Int8>) {
+template <class Quantized>
+DEVICE void store_quantized(u8* to, const ValuePiece& x, const Quantization& quantization) {
+  if constexpr (kSame<Quantized, Int8>) {
     Words words;
 #pragma unroll
-    for (int i = 0; i < 4; i++) words[i] = rounding.as_bytes(x[i], x[i + 4], x[i + 8], x[i + 12]);
+    for (int i = 0; i < 4; i++) words[i] = quantization.as_bytes(x[i], x[i + 4], x[i + 8], x[i + 12]);
     at<Words>(to) = words;
   } else {
     Vector<u32, 8> pairs;
 #pragma unroll
     for (int i = 0; i < 8; i++)
-      pairs[i] = round_pair<Rounded>(rounding.as_float(x[2 * i]), rounding.as_float(x[2 * i + 1]));
+      pairs[i] = round_pair<Quantized>(quantization.as_float(x[2 * i]), quantization.as_float(x[2 * i + 1]));
     at<Vector<u32, 8>>(to) = pairs;
   }
 }
 
 // Rounds kTokens tokens, padded with zeros to kLength, with a team of threads for each. The
 // result has a gap of kGap bytes after every 64 values.
-template <class Rounded, int kTokens, int kLength, int kThreads, int kGap = 0>
+template <class Quantized, int kTokens, int kLength, int kThreads, int kGap = 0>
 struct Quantizer {
   static constexpr int kTeam = kThreads / kTokens;
   static constexpr int kTeamWarps = ceil_div(kTeam, 32);
@@ -86,7 +86,7 @@ struct Quantizer {
     const int k_end = token < tokens ? kIn : 0;
     auto offset_of = [&](int turn) { return (turn * kTeam + teammate) * kPieceValues; };
 
-    float largest = Rounding::kFloor;
+    float largest = Quantization::kFloor;
 #pragma unroll(kKeep ? kTurns : 4)
     for (int turn = 0; turn < kTurns; turn++) {
       ValuePiece& piece = kept[kKeep ? turn : 0];
@@ -97,16 +97,16 @@ struct Quantizer {
     }
     largest = team_maximum(largest, maxima + token * kTeamWarps, teammate);
 
-    const Rounding rounding(largest);
-    if (teammate == 0) factors[token] = rounding.inverse;
+    const Quantization quantization(largest);
+    if (teammate == 0) factors[token] = quantization.inverse;
 #pragma unroll(kKeep ? kTurns : 4)
     for (int turn = 0; turn < kTurns; turn++) {
       ValuePiece& piece = kept[kKeep ? turn : 0];
       if (!kKeep) piece.load(from, offset_of(turn), k_end);
       if (offset_of(turn) < kLength)
-        store_rounded<Rounded>(
-            to + token * pitch + offset_of(turn) * sizeof(Rounded) + offset_of(turn) / 64 * kGap,
-            piece, rounding);
+        store_quantized<Quantized>(
+            to + token * pitch + offset_of(turn) * sizeof(Quantized) + offset_of(turn) / 64 * kGap,
+            piece, quantization);
     }
   }
 

@@ -28,7 +28,7 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
 using Words = Vector<u32, 4>;
 using Floats = Vector<float, 4>;
 
-// The driver's description of a tensor for Hopper's copy engine (TMA).
+// The driver's description of a tensor for Hopper's TMA.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };

@@ -1,7 +1,7 @@
 // Attention for one new token of each sequence, with its rotation and its write to the cache.
 //
 // The context is dealt out in tiles of kTile positions to `splits` blocks, so the time grows only
-// once every multiprocessor has one. A block serves kBlockHeads heads that share their keys, and
+// once every SM has one. A block serves kBlockHeads heads that share their keys, and
 // leaves a PartialHead for each, which attention_reduce.cu adds up.
 #include "decoder/heads.cuh"
 
@@ -76,8 +76,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   };
   fetch(split * kTile);
   const Rotation rotation(lane, operands, position);
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_trigger();
 
 #pragma unroll
   for (int first = 0; first < kBlockHeads + 2; first += kSlots) {

@@ -13,8 +13,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const int splits =
       lesser(operands.splits, int(operands.positions[blockIdx.x / kHeads]) / kTile + 1);
   const PartialHead* partials = operands.partials + blockIdx.x * operands.splits;
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_trigger();
 
   MergedFour merged;
   if (splits <= kAtOnce) {

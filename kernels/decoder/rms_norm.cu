@@ -21,8 +21,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     bitlinear_rms_norm(const NormalizeOperands operands) {
   auto column = [](int turn) { return int(turn * kThreads + threadIdx.x) * kPiece; };
   const u64 row = u64(blockIdx.x) * kWidth;
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_trigger();
 
   Vector<float, kPiece> values[kTurns];
   Vector<Value, kPiece> weights[kTurns];

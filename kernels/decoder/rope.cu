@@ -4,7 +4,7 @@
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     bitlinear_rope(const AttentionOperands operands) {
-  wait_for_previous_kernel();
+  pdl_wait();
   const Lane lane;
   const u64 token = blockIdx.x;
   const int sequence = blockIdx.x / operands.length, position = blockIdx.x % operands.length;

@@ -1,14 +1,14 @@
 // A ring of dense weights in shared memory, which the blocks of a cluster fill together. Each
-// decodes its share of the features, and has the copy engine send that to its peer.
+// dequantizes its share of the features, and has TMA send that to its peer.
 #pragma once
 #include "common/codes.cuh"
 #include "common/memory.cuh"
 #include "gemm/token_ring.cuh"
 
-constexpr int kPeers = 2, kDecoderWarps = 4;
+constexpr int kPeers = 2, kProducerWarps = 4;
 constexpr int kRoundK = 2 * kStepK;  // the inputs in one slot of the ring
 constexpr int kRounds = ceil_div(kIn, kRoundK);
-static_assert(kFeatures == 16 * kDecoderWarps * kPeers && kSlabK == 2 * kRoundK);
+static_assert(kFeatures == 16 * kProducerWarps * kPeers && kTileK == 2 * kRoundK);
 
 struct WeightRing {
   // Eight features over one step, swizzled as wgmma reads them.
@@ -22,7 +22,7 @@ struct WeightRing {
     DEVICE void open() {
       if (threadIdx.x != 0) return;
       for (int i = 0; i < kSlots; i++) {
-        init_barrier(&filled[i], kDecoderWarps);
+        init_barrier(&filled[i], kProducerWarps);
         init_barrier(&drained[i], kWarps * kPeers);
       }
     }
@@ -53,7 +53,7 @@ struct WeightRing {
     previous_slot = -1;
   }
 
-  // ---- For the warps that decode ----
+  // ---- For the warps that dequantize ----
 
   DEVICE Round& await_free_slot() {
     wait_for_phase(&barriers.drained[next.slot], next.parity ^ 1);
@@ -78,10 +78,10 @@ struct WeightRing {
   }
 };
 
-// Each cache line that a load touches takes time from wgmma, so a quad loads a whole slab of a row
+// Each cache line that a load touches takes time from wgmma, so a quad loads a whole K tile of a row
 // at once, and has two rows. In the second, lanes 0 and 1 trade steps with lanes 2 and 3: each lane
 // then holds one step of either round.
-struct WeightDecoder {
+struct WeightDequantizer {
   const Weight& weight;
   const int first_row, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
   const int step = member % 2, upper = member / 2;
@@ -93,13 +93,13 @@ struct WeightDecoder {
   Words dense[8];
 
   // Past the last input this repeats the last step, which then meets zeros.
-  DEVICE void fetch(int first_feature, u32 slab) {
+  DEVICE void fetch(int first_feature, u32 k_tile) {
 #pragma unroll
     for (int which = 0; which < 2; which++) {
       const int row = 2 * quad + which;
       const int feature = first_feature + first_row + row % 8 * 2 + row / 8;
-      u32 k = slab * kSlabK + (member ^ 2 * which) * kStepK;
-      if constexpr (kIn % kSlabK) k = lesser(k, (kIn - 1) / kStepK * kStepK);
+      u32 k = k_tile * kTileK + (member ^ 2 * which) * kStepK;
+      if constexpr (kIn % kTileK) k = lesser(k, (kIn - 1) / kStepK * kStepK);
 #pragma unroll
       for (int base = 0; base < kBases; base++) {
         fetched_codes[which][base].load(weight, weight.row_codes(base, feature) + k / 4);
@@ -128,8 +128,8 @@ struct WeightDecoder {
       }
   }
 
-  // `round` counts from the start of the slab.
-  DEVICE void decode(int round) {
+  // `round` counts from the start of the K tile.
+  DEVICE void dequantize(int round) {
 #pragma unroll
     for (int base = 0; base < kBases; base++)
 #pragma unroll

@@ -5,7 +5,7 @@
 #include "gemm/tiles.cuh"
 
 constexpr int kEights = kTokens / 8;
-using TokenFactors = float[kInt8 ? kTokens : 4];
+using ActivationScales = float[kInt8 ? kTokens : 4];
 using LaneOutputs = float[kLaneFeatures];
 
 // A lane's sums for eight tokens, of which it holds two.
@@ -13,7 +13,7 @@ struct Cell {
   Floats tiles[kTiles];
 
   Cell() = default;
-  DEVICE Cell(const Sums& sums, int eight) {
+  DEVICE Cell(const Accumulators& sums, int eight) {
 #pragma unroll
     for (int tile = 0; tile < kTiles; tile++) {
       const Sum* four = &sums[tile][4 * eight];
@@ -24,7 +24,7 @@ struct Cell {
 
 struct Epilogue {
   const Operands& operands;
-  float* token_factors;
+  float* activation_scales;
   const int first_feature, first_token, member = threadIdx.x % 4;
   StoredTerms stored = {};
   FeatureTerms terms[kLaneFeatures];
@@ -34,7 +34,7 @@ struct Epilogue {
     stored.load(operands.weight, first_feature + member % kLaneFeatures);
     if constexpr (kInt8) {
       for (int token = threadIdx.x % 32 * 4; token < kTokens; token += 128)
-        copy_async<16>(token_factors + token, operands.token_factors + first_token + token,
+        copy_async<16>(activation_scales + token, operands.activation_scales + first_token + token,
                        4 * greater(0, lesser(4, operands.tokens - first_token - token)));
       commit_copies();
     }
@@ -54,10 +54,10 @@ struct Epilogue {
 
   // `which` is 0 or 1, for the lane's two tokens.
   DEVICE void finish(int eight, int which, const Cell& cell, LaneOutputs& values) const {
-    const float token_factor = kInt8 ? token_factors[8 * eight + 2 * member + which] : 1.f;
+    const float activation_scale = kInt8 ? activation_scales[8 * eight + 2 * member + which] : 1.f;
 #pragma unroll
     for (int row = 0; row < kLaneFeatures; row++)
-      values[row] = cell.tiles[row / 2][row % 2 * 2 + which] * token_factor * terms[row].factor +
+      values[row] = cell.tiles[row / 2][row % 2 * 2 + which] * activation_scale * terms[row].factor +
                     terms[row].bias;
   }
 

@@ -1,21 +1,21 @@
 // The product for hundreds of tokens and several bases, on Hopper.
 //
-// gemm.cu decodes the weights again for each tile of tokens. Here the two blocks of a cluster
-// take the same features and different tokens, and each decodes half of the weights for both. Two
-// warpgroups of a block multiply. The third decodes, and asks for the tokens.
+// gemm.cu dequantizes the weights again for each tile of tokens. Here the two blocks of a cluster
+// take the same features and different tokens, and each dequantizes half of the weights for both. Two
+// warpgroups of a block multiply. The third dequantizes, and asks for the tokens.
 #include "gemm/cluster_weights.cuh"
 #include "gemm/epilogue.cuh"
 
-constexpr int kThreads = 32 * (kWarps + kDecoderWarps);
-constexpr int kSlabs = ceil_div(kRounds, 2);
-static_assert(kTiles == 1 && kRanks == 1 && kLayers == 1 && kStageSteps == 1 && !kScaleLast);
+constexpr int kThreads = 32 * (kWarps + kProducerWarps);
+constexpr int kNumKTiles = ceil_div(kRounds, 2);
+static_assert(kTiles == 1 && kSplitK == 1 && kLayers == 1 && kStageSteps == 1 && !kScaleLast);
 static_assert(kSame<Value, BFloat16> || kSame<Scale, Half>, "scales must fit in the operands");
 static_assert(kStages % 2 == 0 && kStages / 2 <= kSlots);
 
 struct Shared {
   WeightRing::Round weights[kSlots];
   u8 tokens[kStages * kStageBytes];
-  alignas(16) TokenFactors token_factors[kWarps];
+  alignas(16) ActivationScales activation_scales[kWarps];
   WeightRing::Barriers weight_barriers;
   TokenRing::Barriers token_barriers;
 };
@@ -41,18 +41,18 @@ struct Schedule {
   }
 };
 
-// Asks for the tokens of one round after another. Two of the decoding warps take a step each.
-struct TokenFeed {
+// Asks for the tokens of one round after another. Two of the dequantizing warps take a step each.
+struct TokenLoader {
   TokenRing& ring;
   Schedule schedule;
   const int warp;
   int first_token = schedule.tile().first_token, round = 0;
 
-  DEVICE void feed_round() {
+  DEVICE void load_round() {
     if (round == kRounds) return;
 #pragma unroll
     for (int step = 0; step < 2; step++, ring.next.advance())
-      if (warp == step && is_elected()) ring.feed_stage(first_token, (2 * round + step) * kStepK);
+      if (warp == step && is_elected()) ring.load_stage(first_token, (2 * round + step) * kStepK);
     if (++round == kRounds && schedule.advance()) {
       first_token = schedule.tile().first_token;
       round = 0;
@@ -60,16 +60,16 @@ struct TokenFeed {
   }
 };
 
-DEVICE void decode_tiles(const Weight& weight, Schedule schedule, WeightRing& weights,
+DEVICE void produce_tiles(const Weight& weight, Schedule schedule, WeightRing& weights,
                          TokenRing& token_ring) {
   const int warp = warp_index() - kWarps;
-  WeightDecoder decoder{weight, int(16 * (blockIdx.x % kPeers * kDecoderWarps + warp))};
-  TokenFeed tokens{token_ring, schedule, warp};
+  WeightDequantizer dequantizer{weight, int(16 * (blockIdx.x % kPeers * kProducerWarps + warp))};
+  TokenLoader tokens{token_ring, schedule, warp};
   int next_feature = schedule.tile().first_feature;
-  wait_for_previous_kernel();
-  decoder.fetch(next_feature, 0);
+  pdl_wait();
+  dequantizer.fetch(next_feature, 0);
 #pragma unroll 1
-  for (int round = 0; round < kStages / 2; round++) tokens.feed_round();
+  for (int round = 0; round < kStages / 2; round++) tokens.load_round();
 
   // A round's tokens and weights are let go together, so from the first slot that is used again
   // each wait for a slot also makes room for tokens.
@@ -78,27 +78,27 @@ DEVICE void decode_tiles(const Weight& weight, Schedule schedule, WeightRing& we
     const int feature = next_feature;
     if ((more = schedule.advance())) next_feature = schedule.tile().first_feature;
 #pragma unroll 1
-    for (int slab = 0; slab < kSlabs; slab++) {
-      const bool last = slab == kSlabs - 1;
-      decoder.take_fetched();
-      // Behind a branch this would follow the decoding, and the fence in `share` waits for it.
-      decoder.fetch(last ? next_feature : feature, last ? 0 : slab + 1);
+    for (int k_tile = 0; k_tile < kNumKTiles; k_tile++) {
+      const bool last = k_tile == kNumKTiles - 1;
+      dequantizer.take_fetched();
+      // Behind a branch this would follow the dequantizing, and the fence in `share` waits for it.
+      dequantizer.fetch(last ? next_feature : feature, last ? 0 : k_tile + 1);
 #pragma unroll
       for (int round = 0; round < 2; round++) {
         if (round == 1 && kRounds % 2 && last) break;
-        decoder.decode(round);
+        dequantizer.dequantize(round);
         if (fresh_slots > 0) fresh_slots--;
-        else tokens.feed_round();
-        decoder.write(round, weights.await_free_slot());
-        weights.share(decoder.first_row);
+        else tokens.load_round();
+        dequantizer.write(round, weights.await_free_slot());
+        weights.share(dequantizer.first_row);
       }
     }
   }
-  for (int round = kStages / 2; round < kSlots; round++) tokens.feed_round();
+  for (int round = kStages / 2; round < kSlots; round++) tokens.load_round();
   weights.await_last_readers();
 }
 
-DEVICE void multiply_tile(Sums& sums, WeightRing& weights, TokenRing& tokens) {
+DEVICE void multiply_tile(Accumulators& sums, WeightRing& weights, TokenRing& tokens) {
   tokens.pin_all(sums);
 #pragma unroll 1
   for (int round = 0; round < kRounds; round++) {
@@ -123,7 +123,7 @@ DEVICE void multiply_tile(Sums& sums, WeightRing& weights, TokenRing& tokens) {
 }
 
 template <bool kInside>
-DEVICE void write_outputs(const Epilogue& epilogue, const Sums& sums) {
+DEVICE void write_outputs(const Epilogue& epilogue, const Accumulators& sums) {
 #pragma unroll
   for (int eight = 0; eight < kEights; eight++) epilogue.store<kInside>(eight, Cell(sums, eight));
 }
@@ -137,17 +137,17 @@ extern "C" __global__ void __cluster_dims__(kPeers) __launch_bounds__(kThreads, 
   WeightRing weights{shared.weights, shared.weight_barriers};
   arrive_in_cluster();
   wait_for_cluster();
-  if (warp_index() >= kWarps) return decode_tiles(operands.weight, schedule, weights, tokens);
+  if (warp_index() >= kWarps) return produce_tiles(operands.weight, schedule, weights, tokens);
 
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_trigger();
   do {
     const Tile tile = schedule.tile();
-    Epilogue epilogue{operands, shared.token_factors[threadIdx.x / 32],
+    Epilogue epilogue{operands, shared.activation_scales[threadIdx.x / 32],
                       int(tile.first_feature + threadIdx.x / 4 * kLaneFeatures), tile.first_token};
     __syncwarp();
     epilogue.start_loading();
-    Sums sums = {};
+    Accumulators sums = {};
     multiply_tile(sums, weights, tokens);
     epilogue.finish_loading({1.f, 1.f});
     if (kWholeStores && tile.lies_inside(operands)) write_outputs<true>(epilogue, sums);

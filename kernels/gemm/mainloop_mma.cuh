@@ -1,4 +1,4 @@
-// The prefill kernel's engine for GPUs without wgmma: cp.async fills the ring of activation tiles,
+// The prefill kernel's mainloop for GPUs without wgmma: cp.async fills the ring of activation tiles,
 // and each warp reads them with ldmatrix into mma.sync.
 #pragma once
 #include "gemm/weight_loader.cuh"
@@ -7,7 +7,7 @@ static_assert(kStages >= 2 && kStageSteps == 1);
 constexpr int kThreads = 32 * kWarps;
 constexpr bool kPersistent = false;
 
-struct Engine {
+struct Mainloop {
   struct Barriers {};
   // Rows of x are padded to whole pieces; int8 values to 16 values, whatever type holds them.
   static constexpr int kPitch = round_up(kIn, kInt8 ? 16 : 8) * sizeof(Operand);
@@ -17,14 +17,14 @@ struct Engine {
   int tokens, first_byte;
   u32 step = 0;
 
-  DEVICE Engine(u8* ring, Barriers&, const TensorMap&) : ring(ring) {}
+  DEVICE Mainloop(u8* ring, Barriers&, const TensorMap&) : ring(ring) {}
 
-  DEVICE bool is_feeder() const { return false; }
-  DEVICE void become_feeder() {}
-  DEVICE void feed(const Tile&) {}
-  DEVICE void become_worker() {}
+  DEVICE bool is_producer() const { return false; }
+  DEVICE void become_producer() {}
+  DEVICE void produce(const Tile&) {}
+  DEVICE void become_consumer() {}
 
-  DEVICE void begin(Sums&, const Operands& operands, const Tile& tile) {
+  DEVICE void begin(Accumulators&, const Operands& operands, const Tile& tile) {
     x = operands.x + u64(tile.first_token) * kPitch;
     tokens = operands.tokens - tile.first_token;
     first_byte = tile.k_begin * sizeof(Operand);
@@ -38,7 +38,7 @@ struct Engine {
     fetch(step + kStages - 1);
   }
 
-  DEVICE void multiply(Sums& sums, const Fragments& fragments, int half) {
+  DEVICE void multiply(Accumulators& sums, const Fragments& fragments, int half) {
     const int lane = threadIdx.x % 32;
     const u8* first = piece(step, lane % 8, 4 * half + lane / 8);
 #pragma unroll
@@ -53,7 +53,7 @@ struct Engine {
   }
 
   DEVICE void retire(bool, bool last_of_stage) { step += last_of_stage; }
-  DEVICE void end(Sums&) {}
+  DEVICE void end(Accumulators&) {}
 
  private:
   // The swizzle puts the same piece of eight neighbouring tokens in different banks.

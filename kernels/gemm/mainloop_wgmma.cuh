@@ -1,43 +1,43 @@
-// Hopper's engine for the prefill kernel. One extra warpgroup has TMA fill a ring of activation
-// tiles, and wgmma reads them from there while the other warps decode their next weights.
+// Hopper's mainloop for the GEMM. One extra warpgroup has TMA fill a ring of activation
+// tiles, and wgmma reads them from there while the other warps dequantize their next weights.
 #pragma once
 #include "gemm/weight_loader.cuh"
 #include "gemm/token_ring.cuh"
 
 constexpr int kThreads = 32 * (kWarps + 4);
 // A block goes on to further tiles, so that their first loads overlap with its stores.
-constexpr bool kPersistent = kRanks == 1 && kLayers == 1;
+constexpr bool kPersistent = kSplitK == 1 && kLayers == 1;
 
-// Registers a thread: all start equal, then the feeding warpgroup gives its own to the others.
+// Registers a thread: all start equal, then the producer warpgroup gives its own to the others.
 constexpr int kLaunchRegisters = 65536 / (kThreads * kResidentBlocks) / 8 * 8,
-              kFeederRegisters = 24;
-constexpr int kWorkerRegisters =
-    lesser((kLaunchRegisters * (kWarps + 4) - kFeederRegisters * 4) / kWarps / 8 * 8, 240);
-constexpr bool kMoveRegisters = kWorkerRegisters > kLaunchRegisters;
+              kProducerRegisters = 24;
+constexpr int kConsumerRegisters =
+    lesser((kLaunchRegisters * (kWarps + 4) - kProducerRegisters * 4) / kWarps / 8 * 8, 240);
+constexpr bool kMoveRegisters = kConsumerRegisters > kLaunchRegisters;
 
-struct Engine : TokenRing {
+struct Mainloop : TokenRing {
   using TokenRing::TokenRing;
 
-  DEVICE bool is_feeder() const { return warp_index() >= kWarps; }
+  DEVICE bool is_producer() const { return warp_index() >= kWarps; }
 
-  DEVICE void become_feeder() {
-    if constexpr (kMoveRegisters) give_up_registers<kFeederRegisters>();
+  DEVICE void become_producer() {
+    if constexpr (kMoveRegisters) give_up_registers<kProducerRegisters>();
   }
 
-  DEVICE void feed(const Tile& tile) {
+  DEVICE void produce(const Tile& tile) {
 #pragma unroll 1
     for (int step = 0; step < kRankSteps; step += kStageSteps, next.advance())
-      feed_stage(tile.first_token, tile.k_begin + step * kStepK);
+      load_stage(tile.first_token, tile.k_begin + step * kStepK);
   }
 
-  DEVICE void become_worker() {
-    if constexpr (kMoveRegisters) claim_registers<kWorkerRegisters>();
+  DEVICE void become_consumer() {
+    if constexpr (kMoveRegisters) claim_registers<kConsumerRegisters>();
   }
 
-  DEVICE void begin(Sums& sums, const Operands&, const Tile&) { pin_all(sums); }
+  DEVICE void begin(Accumulators& sums, const Operands&, const Tile&) { pin_all(sums); }
 
   // `half_step` counts from the start of the stage.
-  DEVICE void multiply(Sums& sums, const Fragments& fragments, int half_step) {
+  DEVICE void multiply(Accumulators& sums, const Fragments& fragments, int half_step) {
     const u32 tile =
         stage_address() + (half_step / 2 * kTileBytes + half_step % 2 * kStepBytes / 2) / 16;
     wgmma_fence();

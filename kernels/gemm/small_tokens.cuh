@@ -1,4 +1,4 @@
-// How tokens reach the decode kernel's tensor cores. The block loads a stage of them into
+// How tokens reach the small GEMM's tensor cores. The block loads a stage of them into
 // registers, and arranges them in shared memory once for all its warps:
 //
 //     int8       as they come, since quantize.cuh has put them in the order of pick_bytes

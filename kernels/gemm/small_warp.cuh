@@ -1,4 +1,4 @@
-// One warp of the decode kernel: kTiles x 16 features times kTokens tokens, a slab of 256 inputs at
+// One warp of the small GEMM: kTiles x 16 features times kTokens tokens, a K tile of 256 inputs at
 // a time. Codes go straight from global memory to registers; tokens come from shared memory.
 #pragma once
 #include "common/codes.cuh"
@@ -16,22 +16,22 @@ constexpr bool kScaleSums = !kScaleLast && !kFold;
 constexpr bool kSumInPlace = !kScaleSums && kTerms == 1 && !(kInt8 && kIn >= 1 << 18);
 
 // One instruction mixes a word from each lane of a quad. A lane takes four neighbouring words of
-// the slab, unless those that are mixed must share a group.
-constexpr bool kInterleave = kScaleSums && kGroups > 1 && kGroup % kSlabK;
+// the K tile, unless those that are mixed must share a group.
+constexpr bool kInterleave = kScaleSums && kGroups > 1 && kGroup % kTileK;
 DEVICE int first_input(int member, int word) {
   return kInterleave ? 64 * word + 16 * member : 64 * member + 16 * word;
 }
 
 constexpr int kTokenTiles = ceil_div(kTokens, 8);
 
-// A lane's weights of one slab. Row r is feature 8r + quad of the warp's.
+// A lane's weights of one K tile. Row r is feature 8r + quad of the warp's.
 constexpr int kRows = 2 * kTiles;
-struct SlabWeights {
+struct KTileWeights {
   CodePiece codes[kBases][kRows];
   Scale scales[kBases][kRows];  // of the 64 inputs from 64 * member on
 };
 
-// Fetches one slab ahead. Where nothing is loaded the old values stay: they meet zeros, or their
+// Fetches one K tile ahead. Where nothing is loaded the old values stay: they meet zeros, or their
 // results are dropped.
 struct WeightStream {
   const Weight& weight;
@@ -39,7 +39,7 @@ struct WeightStream {
   u32 k;  // this lane's first input
   const u8* codes[kBases];
   const Scale* scales[kBases];
-  SlabWeights fetched = {};
+  KTileWeights fetched = {};
 
   DEVICE WeightStream(const Weight& weight, int first_feature, int first_k) : weight(weight) {
     const int feature = first_feature + threadIdx.x % 32 / 4;
@@ -74,8 +74,8 @@ struct WeightStream {
       if constexpr (!kScaleLast) fetched.scales[base][row] = *scale;
     });
 #pragma unroll
-    for (int base = 0; base < kBases; base++) codes[base] += kWarpsK * kSlabK / 4;
-    k += kWarpsK * kSlabK;
+    for (int base = 0; base < kBases; base++) codes[base] += kWarpsK * kTileK / 4;
+    k += kWarpsK * kTileK;
   }
 
  private:
@@ -102,17 +102,17 @@ struct WarpProduct {
   Words codes[kBases][kRows];
   u32 scales[kBases][kRows];  // a 16-bit pair with kFold, else a float
 
-  // The pins free the slab's registers for the next fetch, which otherwise costs two copies of each.
-  DEVICE void take(const SlabWeights& slab) {
+  // The pins free the K tile's registers for the next fetch, which otherwise costs two copies of each.
+  DEVICE void take(const KTileWeights& k_tile) {
 #pragma unroll
     for (int i = 0; i < kBases * kRows; i++) {
       const int base = i / kRows, row = i % kRows;
 #pragma unroll
       for (int word = 0; word < 4; word++) {
-        codes[base][row][word] = recode(slab.codes[base][row].words()[word]);
+        codes[base][row][word] = recode(k_tile.codes[base][row].words()[word]);
         pin(codes[base][row][word]);
       }
-      const float scale = to_float(slab.scales[base][row]);
+      const float scale = to_float(k_tile.scales[base][row]);
       scales[base][row] = kFold ? round_pair<Operand>(scale, scale) : __float_as_uint(scale);
       if constexpr (!kScaleLast) pin(scales[base][row]);
     }

@@ -14,14 +14,14 @@ constexpr int kWarps = kFeatures / (16 * kTiles);
 constexpr int kLaneFeatures = 2 * kTiles;
 constexpr int kStepBytes = 128;  // of each token: four tensor-core instructions deep
 constexpr int kStepK = kStepBytes / sizeof(Operand);
-constexpr int kSlabSteps = kSlabK / kStepK;
+constexpr int kKTileSteps = kTileK / kStepK;
 constexpr int kTileBytes = kTokens * kStepBytes;
 
 // Every rank takes the same number of steps. Past the last input the activations are zeros.
-constexpr int kRankSteps = ceil_div(ceil_div(kIn, kStepK), kRanks);
+constexpr int kRankSteps = ceil_div(ceil_div(kIn, kStepK), kSplitK);
 constexpr int kRankK = kRankSteps * kStepK;
 
-using Sums = Sum[kTiles][kTokens / 2];
+using Accumulators = Sum[kTiles][kTokens / 2];
 
 // A block's outputs, and its first input.
 struct Tile {

@@ -44,12 +44,12 @@ struct TokenRing {
     __syncthreads();
   }
 
-  DEVICE void feed_stage(int first_token, int k) {
+  DEVICE void load_stage(int first_token, int k) {
     wait_for_phase(&barriers.drained[next.slot], next.parity ^ 1);
     arrive_expecting(&barriers.filled[next.slot], kStageBytes);
 #pragma unroll
     for (int i = 0; i < kStageSteps; i++)
-      copy_box(ring + next.slot * kStageBytes + i * kTileBytes, map,
+      tma_load(ring + next.slot * kStageBytes + i * kTileBytes, map,
                k * sizeof(Operand) + i * kStepBytes, first_token, &barriers.filled[next.slot]);
   }
 
@@ -67,7 +67,7 @@ struct TokenRing {
     }
   }
 
-  DEVICE void end(Sums& sums) {
+  DEVICE void end(Accumulators& sums) {
     wgmma_wait<0>();
     pin_all(sums);
     release_previous();
@@ -75,7 +75,7 @@ struct TokenRing {
   }
 
   // Without this the zeroing sinks in among the wgmmas, and ptxas then runs them one at a time.
-  DEVICE static void pin_all(Sums& sums) {
+  DEVICE static void pin_all(Accumulators& sums) {
 #pragma unroll
     for (int i = 0; i < kTiles * kTokens / 2; i++) pin(sums[i % kTiles][i / kTiles]);
   }

@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
   const Weight& weight = operands.weight;
   const u32 index = blockIdx.x * kThreads + threadIdx.x, k = index % kOctets * 8;
   const int first = index / kOctets * kFeaturesEach, rows = operands.tokens - first;
-  wait_for_previous_kernel();
+  pdl_wait();
 
   u16 codes[kBases][kFeaturesEach] = {};
   Scale scales[kBases][kFeaturesEach] = {};

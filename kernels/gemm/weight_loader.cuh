@@ -1,8 +1,8 @@
-// How the prefill kernel turns codes into A operands, for wgmma and mma.sync alike.
+// How the GEMM turns codes into A operands, for wgmma and mma.sync alike.
 //
 // Activations reach the tensor cores in their stored order, so each lane of a quad needs a few bits
 // of every word. The lanes share the loading: each fetches 64 of the next 256 inputs for the quad's
-// features, recodes them, and passes them on through the warp's own patch of shared memory.
+// features, recodes them, and passes them on through the warp's own staging buffer of shared memory.
 #pragma once
 #include "common/codes.cuh"
 #include "common/memory.cuh"
@@ -11,18 +11,18 @@
 // The operands of half a step.
 using Fragments = Words[2][kTiles];
 
-struct WeightPatch {
+struct WeightStaging {
   static constexpr int kHalves = 64 / (kStepK / 2);        // half steps in one lane's 64 inputs
   Words codes[kBases][kLaneFeatures][4][kHalves * 8 + 2];  // the 2 spreads a quad over the banks
   Vector<u32, kLaneFeatures> scales[kScaleLast ? 1 : kBases][kScaleLast ? 1 : 32];
 };
 
-struct WeightFeed {
+struct WeightLoader {
   // float16 lacks the range for other scale types, so each feature's scales are brought near one.
   static constexpr bool kNormalize = !kScaleLast && kSame<Value, Half> && !kSame<Scale, Half>;
 
   const Weight& weight;
-  WeightPatch& patch;
+  WeightStaging& staging;
   const int quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
 
   int first_feature, next_k;  // this lane's
@@ -31,11 +31,11 @@ struct WeightFeed {
   CodePiece fetched_codes[kBases][kLaneFeatures] = {};
   Scale fetched_scales[kBases][kLaneFeatures] = {};
   float magnitudes[kLaneFeatures];  // powers of two
-  // Read from the patch half a step before they are decoded, which hides the latency.
+  // Read from the staging buffer half a step before they are dequantized, which hides the latency.
   Words words[kBases][kLaneFeatures];
   Vector<u32, kLaneFeatures> scales[kBases];
 
-  DEVICE WeightFeed(const Weight& weight, WeightPatch& patch) : weight(weight), patch(patch) {}
+  DEVICE WeightLoader(const Weight& weight, WeightStaging& staging) : weight(weight), staging(staging) {}
 
   DEVICE void aim(const Tile& tile) {
     first_feature = tile.first_feature + threadIdx.x / 4 * kLaneFeatures;
@@ -62,8 +62,8 @@ struct WeightFeed {
     }
   }
 
-  // Fetches one of `parts` parts of the slab. After the last it moves on to the next slab.
-  DEVICE void fetch_slab(int part = 0, int parts = 1) {
+  // Fetches one of `parts` parts of the K tile. After the last it moves on to the next K tile.
+  DEVICE void fetch_k_tile(int part = 0, int parts = 1) {
     const int rows = next_k < kIn ? weight.features - first_feature : 0;
 #pragma unroll
     for (int base = 0; base < kBases; base++) {
@@ -82,11 +82,11 @@ struct WeightFeed {
       }
     }
     if (part < parts - 1) return;
-    next_k += kSlabK;
-    next_codes += kSlabK / 4;
+    next_k += kTileK;
+    next_codes += kTileK / 4;
   }
 
-  DEVICE void share_slab() {
+  DEVICE void share_k_tile() {
     __syncwarp();
 #pragma unroll
     for (int base = 0; base < kBases; base++) {
@@ -95,40 +95,40 @@ struct WeightFeed {
       for (int row = 0; row < kLaneFeatures; row++) {
         const Words stored = fetched_codes[base][row].words();
 #pragma unroll
-        for (int half = 0; half < WeightPatch::kHalves; half++) {
+        for (int half = 0; half < WeightStaging::kHalves; half++) {
           Words piece;
 #pragma unroll
           for (int i = 0; i < 4; i++)
             piece[i] = kSame<Operand, Int8> ? recode(stored[i])
                                             : spread(recode(stored[2 * half + i / 2]), i % 2);
-          patch.codes[base][row][member][8 * half + quad] = piece;
+          staging.codes[base][row][member][8 * half + quad] = piece;
         }
         if constexpr (!kScaleLast) {
           float scale = to_float(fetched_scales[base][row]);
           // An old scale belongs to another feature, and could overflow at this one's magnitude.
           if constexpr (kNormalize)
-            scale = next_k - kSlabK < kIn ? scale * (1.f / magnitudes[row]) : 0.f;
+            scale = next_k - kTileK < kIn ? scale * (1.f / magnitudes[row]) : 0.f;
           pairs[row] = round_pair<Value>(scale, scale);
         }
       }
-      if constexpr (!kScaleLast) patch.scales[base][4 * quad + member] = pairs;
+      if constexpr (!kScaleLast) staging.scales[base][4 * quad + member] = pairs;
     }
     __syncwarp();
   }
 
-  // `half_step` counts from the start of the slab.
+  // `half_step` counts from the start of the K tile.
   DEVICE void read(int half_step) {
-    const int loader = half_step / WeightPatch::kHalves, half = half_step % WeightPatch::kHalves;
+    const int loader = half_step / WeightStaging::kHalves, half = half_step % WeightStaging::kHalves;
 #pragma unroll
     for (int base = 0; base < kBases; base++) {
 #pragma unroll
       for (int row = 0; row < kLaneFeatures; row++)
-        words[base][row] = patch.codes[base][row][loader][8 * half + quad];
-      if (!kScaleLast && half == 0) scales[base] = patch.scales[base][4 * quad + loader];
+        words[base][row] = staging.codes[base][row][loader][8 * half + quad];
+      if (!kScaleLast && half == 0) scales[base] = staging.scales[base][4 * quad + loader];
     }
   }
 
-  DEVICE void decode(Fragments& fragments) const {
+  DEVICE void dequantize(Fragments& fragments) const {
 #pragma unroll
     for (int base = 0; base < kBases; base++)
 #pragma unroll

@@ -73,13 +73,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
     bitlinear_fused_gemv(const __grid_constant__ FusedOperands fused) {
   const Operands operands = fused.layers.mine();
   FusedToken token{fused, at<BlockNorm<kWarps>>(shared_memory() + sizeof(Shared))};
-  VectorProduct product(at<Shared>(shared_memory()), operands.weight, token,
+  Gemv product(at<Shared>(shared_memory()), operands.weight, token,
                         (blockIdx.x - operands.first_block) * kFeatures);
   if (kNorm && blockIdx.x == 0 && threadIdx.x == 0)
     prefetch_bytes(fused.norm_weight, fused.norm_weight + kIn);
   product.prefetch();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_trigger();
 
   float* residual = reinterpret_cast<float*>(operands.out) + product.feature();
   const float before = kAccumulate && product.owns_output() ? *residual : 0.f;

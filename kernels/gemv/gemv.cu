@@ -20,10 +20,10 @@ extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
   const Operands operands = layers.mine();
   PlainToken token{reinterpret_cast<const Value*>(operands.x)};
   const int wanted_feature = (blockIdx.x - operands.first_block) * kFeatures;
-  VectorProduct product(at<Shared>(shared_memory()), operands.weight, token, wanted_feature);
+  Gemv product(at<Shared>(shared_memory()), operands.weight, token, wanted_feature);
   product.prefetch();
-  wait_for_previous_kernel();
-  let_next_kernel_start();
+  pdl_wait();
+  pdl_trigger();
   const float result = product.run();
   if (product.owns_output()) store_output(operands.out + product.feature(), result);
 }

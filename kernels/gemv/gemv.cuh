@@ -1,7 +1,7 @@
 // The product of one token with kFeatures features, by one block. They need not fill their tiles
-// of 16: an even share of the loads for each multiprocessor is worth some idle tensor-core rows.
+// of 16: an even share of the loads for each SM is worth some idle tensor-core rows.
 //
-// The block's kWarps warps take slabs of 256 inputs in turn. A warp loads the codes of its slab
+// The block's kWarps warps take K tiles of 256 inputs in turn. A warp loads the codes of its K tile
 // straight into registers, converts its own inputs meanwhile, and meets the others only at the end.
 #pragma once
 #include "common/codes.cuh"
@@ -11,19 +11,19 @@
 
 constexpr int kThreads = 32 * kWarps;
 constexpr int kTiles = ceil_div(kFeatures, 16);
-constexpr int kSlabs = ceil_div(kIn, kSlabK);
-constexpr int kRounds = ceil_div(kSlabs, kWarps);
+constexpr int kNumKTiles = ceil_div(kIn, kTileK);
+constexpr int kRounds = ceil_div(kNumKTiles, kWarps);
 static_assert(kFeatures <= kThreads);
 
 struct Shared {
-  Slab slabs[kWarps];
+  KTileInputs k_tiles[kWarps];
   Vector<float, 2> sums[kWarps][16 * kTiles];
   u32 maxima[kWarps];
 };
 static_assert(sizeof(Shared) <= kSharedBytes);
 
-// One warp's weights for a slab. A lane holds 64 inputs of features quad and quad + 8 of each tile.
-struct SlabWeights {
+// One warp's weights for a K tile. A lane holds 64 inputs of features quad and quad + 8 of each tile.
+struct KTileWeights {
   CodePiece codes[kTiles][kBases][2] = {};
   Scale scales[kTiles][kBases][2] = {};
 
@@ -31,7 +31,7 @@ struct SlabWeights {
   const Scale* first_scales;
   const Weight& weight;
 
-  DEVICE SlabWeights(const Weight& weight, int first_feature) : weight(weight) {
+  DEVICE KTileWeights(const Weight& weight, int first_feature) : weight(weight) {
     const u64 feature = first_feature + threadIdx.x % 32 / 4;
     first_codes = weight.codes + feature * kRowBytes + threadIdx.x % 4 * 16;
     first_scales = weight.scales + (kMatrixScale ? 0 : feature * kGroups);
@@ -40,7 +40,7 @@ struct SlabWeights {
 
   DEVICE void load(u32 k) {
     const u32 input = k + threadIdx.x % 4 * 64;
-    const u32 group = kIn % kSlabK ? lesser(input / kGroup, kGroups - 1) : input / kGroup;
+    const u32 group = kIn % kTileK ? lesser(input / kGroup, kGroups - 1) : input / kGroup;
 #pragma unroll
     for (int i = 0; i < kTiles * kBases * 2; i++) {
       const int tile = i / 2 / kBases, base = i / 2 % kBases, half = i % 2,
@@ -49,7 +49,7 @@ struct SlabWeights {
       if (feature >= kFeatures ||
           feature + 8 > kFeatures && feature + threadIdx.x % 32 / 4 >= kFeatures)
         continue;
-      if (kIn % kSlabK == 0 || input < kIn)
+      if (kIn % kTileK == 0 || input < kIn)
         codes[tile][base][half].load(weight,
                                      first_codes + k / 4 + plane * kRowBytes + feature * kRowBytes);
       if constexpr (!kScaleLast)
@@ -109,18 +109,18 @@ struct SlabWeights {
 };
 
 // A Token has a type Stored with `values()`, and `load(k)` to get one. `observe(stored)` sees each
-// slab once; then come `share()`, a block barrier, and `gain()`, a factor on all the values.
+// K tile once; then come `share()`, a block barrier, and `gain()`, a factor on all the values.
 template <class Token>
-struct VectorProduct {
+struct Gemv {
   Shared& shared;
   const Weight& weight;
   Token& token;
   // The last block moves back to lie inside the matrix, so that no load needs a guard.
   const int wanted_feature, first_feature;
   const int warp = threadIdx.x / 32;
-  SlabWeights weights;
+  KTileWeights weights;
 
-  DEVICE VectorProduct(Shared& shared, const Weight& weight, Token& token, int wanted_feature)
+  DEVICE Gemv(Shared& shared, const Weight& weight, Token& token, int wanted_feature)
       : shared(shared),
         weight(weight),
         token(token),
@@ -131,61 +131,61 @@ struct VectorProduct {
   DEVICE int feature() const { return first_feature + threadIdx.x; }
   DEVICE bool owns_output() const { return threadIdx.x < kFeatures && feature() >= wanted_feature; }
 
-  DEVICE bool has_slab(int round) const {
-    return (round + 1) * kWarps <= kSlabs || round * kWarps + warp < kSlabs;
+  DEVICE bool has_k_tile(int round) const {
+    return (round + 1) * kWarps <= kNumKTiles || round * kWarps + warp < kNumKTiles;
   }
-  DEVICE int slab_k(int round) const { return (round * kWarps + warp) * kSlabK; }
+  DEVICE int k_tile_k(int round) const { return (round * kWarps + warp) * kTileK; }
 
   // Before the wait for the previous kernel. kEarly is for weights that no kernel is writing.
   DEVICE void prefetch() {
-    if (kEarly) weights.load(slab_k(0));
+    if (kEarly) weights.load(k_tile_k(0));
     prefetch_weights<kFeatures, kThreads>(weight, first_feature, 0, kIn);
   }
 
   // Returns the output of feature().
   DEVICE float run() {
-    typename Token::Stored stored = token.load(slab_k(0));
-    if (!kEarly) weights.load(slab_k(0));
+    typename Token::Stored stored = token.load(k_tile_k(0));
+    if (!kEarly) weights.load(k_tile_k(0));
     StoredTerms terms = {};
     if (threadIdx.x < kFeatures) terms.load(weight, feature());
-    const Rounding rounding = kInt8 ? find_rounding(stored) : Rounding(1.f);
+    const Quantization quantization = kInt8 ? find_quantization(stored) : Quantization(1.f);
 
     float totals[kTiles][2] = {};
 #pragma unroll 1
     for (int round = 0;;) {
       float unit = 1.f;
       if constexpr (kInt8) {
-        shared.slabs[warp].write_rounded(stored.values(), rounding);
+        shared.k_tiles[warp].write_quantized(stored.values(), quantization);
       } else {
         token.observe(stored);
-        unit = shared.slabs[warp].write_digits(stored.values());
+        unit = shared.k_tiles[warp].write_digits(stored.values());
       }
       __syncwarp();
       Words operands[4];
-      shared.slabs[warp].read(operands);
-      const bool more = ++round < kRounds && has_slab(round);
-      const SlabWeights current = weights;
-      if (more) stored = token.load(slab_k(round));
-      if (more && kFetchAhead) weights.load(slab_k(round));
+      shared.k_tiles[warp].read(operands);
+      const bool more = ++round < kRounds && has_k_tile(round);
+      const KTileWeights current = weights;
+      if (more) stored = token.load(k_tile_k(round));
+      if (more && kFetchAhead) weights.load(k_tile_k(round));
       current.multiply(totals, operands, unit);
       if (!more) break;
-      if (!kFetchAhead) weights.load(slab_k(round));
+      if (!kFetchAhead) weights.load(k_tile_k(round));
       __syncwarp();
     }
 
     if (!kInt8) token.share();
     const float sum = add_up(totals);
     const FeatureTerms last = terms.times(kCodeUnit<Int8> / kRepeats);
-    return sum * (kInt8 ? rounding.inverse : token.gain()) * last.factor + last.bias;
+    return sum * (kInt8 ? quantization.inverse : token.gain()) * last.factor + last.bias;
   }
 
  private:
-  DEVICE Rounding find_rounding(const typename Token::Stored& first) {
+  DEVICE Quantization find_quantization(const typename Token::Stored& first) {
     u32 largest = 0;
 #pragma unroll(kRounds < 8 ? kRounds : 4)
     for (int round = 0; round < kRounds; round++) {
-      if (!has_slab(round)) continue;
-      const typename Token::Stored stored = round ? token.load(slab_k(round)) : first;
+      if (!has_k_tile(round)) continue;
+      const typename Token::Stored stored = round ? token.load(k_tile_k(round)) : first;
       token.observe(stored);
       largest = greater(largest, stored.values().largest());
     }
@@ -195,9 +195,9 @@ struct VectorProduct {
     __syncthreads();
     largest = __reduce_max_sync(~0u, shared.maxima[lesser(threadIdx.x % 32, kWarps - 1)]);
     const float gain = token.gain();
-    Rounding rounding(max_or_nan(__uint_as_float(largest) * gain, Rounding::kFloor));
-    rounding.a *= gain;
-    return rounding;
+    Quantization quantization(max_or_nan(__uint_as_float(largest) * gain, Quantization::kFloor));
+    quantization.a *= gain;
+    return quantization;
   }
 
   DEVICE float add_up(const float (&totals)[kTiles][2]) {
@@ -221,4 +221,4 @@ struct VectorProduct {
     return sums[0] + sums[1];
   }
 };
-static_assert(kWarps <= kSlabs);
+static_assert(kWarps <= kNumKTiles);

@@ -1,9 +1,9 @@
-// How the vector kernel turns 256 inputs of its one token, a "slab", into int8 B operands.
+// How the GEMV turns 256 inputs of its one token, a "K tile", into int8 B operands.
 //
-// Weights decode to int8 in half the instructions that 16-bit floats take, and one token leaves
+// Weights dequantize to int8 in half the instructions that 16-bit floats take, and one token leaves
 // seven of the eight columns of B idle. So a float token is written as 31-bit fixed point, scaled
-// to the slab's largest value, and its four bytes ride in four columns. That keeps all of a
-// bfloat16 value down to 2^-22 of the largest, and the products are summed without rounding.
+// to the K tile's largest value, and its four bytes ride in four columns. That keeps all of a
+// bfloat16 value down to 2^-22 of the largest, and the products are summed without quantization.
 //
 //   column       0 1 2 3       4 5 6 7
 //   holds        the digits    the same digits
@@ -20,7 +20,7 @@ constexpr int kParts = kGroups > 1 && kGroup % 128 ? 2 : 1, kPartWords = 4 / kPa
 // How often the lanes of a quad, between them, count each product.
 constexpr int kRepeats = (kGroups == 1 ? 2 : 1) * (kInt8 ? 2 : 1);
 
-// A lane's eight inputs of a slab: numbers 4i + j of the 16 that face one word of codes, for all
+// A lane's eight inputs of a K tile: numbers 4i + j of the 16 that face one word of codes, for all
 // four i and two j. They fill two registers of the layout that pick_bytes asks for.
 struct LaneValues {
   float values[2][4];
@@ -41,13 +41,13 @@ template <class T>
 struct StoredValues {
   Vector<T, 2> pairs[4];
 
-  // `k` is the first input of the slab.
+  // `k` is the first input of the K tile.
   DEVICE void load(const T* x, int k) {
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       const int input = k + LaneValues::first_input() + 4 * i;
       pairs[i] = {};
-      if (kIn % kSlabK == 0 || input + 1 < kIn) pairs[i] = at<Vector<T, 2>>(x + input);
+      if (kIn % kTileK == 0 || input + 1 < kIn) pairs[i] = at<Vector<T, 2>>(x + input);
       else if (kIn % 2 && input < kIn) pairs[i][0] = x[input];
     }
   }
@@ -60,12 +60,12 @@ struct StoredValues {
   }
 };
 
-// One warp's slab in shared memory.
-struct Slab {
+// One warp's K tile in shared memory.
+struct KTileInputs {
   Words words[kDigits][4 * 4 + 4];  // by a lane's word of codes, then by member; 4 spread the banks
 
-  DEVICE void write_rounded(const LaneValues& lane, const Rounding& rounding) {
-    auto bytes = [&](const float (&x)[4]) { return rounding.as_bytes(x[0], x[1], x[2], x[3]); };
+  DEVICE void write_quantized(const LaneValues& lane, const Quantization& quantization) {
+    auto bytes = [&](const float (&x)[4]) { return quantization.as_bytes(x[0], x[1], x[2], x[3]); };
     place(0) = {bytes(lane.values[0]), bytes(lane.values[1])};
   }
 
@@ -109,7 +109,7 @@ struct Slab {
 
  private:
   DEVICE Vector<u32, 2>& place(int digit) {
-    const int index = threadIdx.x % 32 / 2;  // of the word of codes in the slab
+    const int index = threadIdx.x % 32 / 2;  // of the word of codes in the K tile
     const int member = kParts == 1 ? index / 4 : index / 8 * 2 + index / 2 % 2;
     const int word = kParts == 1 ? index % 4 : index / 4 % 2 * 2 + index % 2;
     return at<Vector<u32, 2>>(&words[digit][4 * word + member][threadIdx.x % 2 * 2]);

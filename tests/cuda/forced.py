@@ -8,7 +8,7 @@ from reference import DTYPES, random_case
 
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda import products
-from bitlinear.backends.cuda.variants import Decode, Pooled, Prefill, Unpack, Vector
+from bitlinear.backends.cuda.variants import Gemm, GemmCluster, GemmSmall, Gemv, Unpack
 
 HALF, BFLOAT, FLOAT = DTYPES
 
@@ -38,37 +38,39 @@ def problem(n, k, bases=1, group="row", activations="float", dtype=BFLOAT, scale
     return Problem(n, k, bases, group, activations, dtype, scale, bias)
 
 
-def vector(features=16, warps=2, fetch_ahead=False, prefetch_k=256):
-    return Vector(features, 1, 1, prefetch_k, 1, warps, fetch_ahead)
+def gemv(features=16, warps=2, fetch_ahead=False, prefetch_k=256):
+    return Gemv(features, 1, 1, prefetch_k, 1, warps, fetch_ahead)
 
 
-def decode(features=32, tokens=16, ranks=1, tiles=1, warps_k=2, quantize_here=False, prefetch_k=0):
-    return Decode(features, tokens, ranks, prefetch_k, 1, tiles, warps_k, quantize_here)
+def gemm_small(
+    features=32, tokens=16, split_k=1, tiles=1, warps_k=2, quantize_here=False, prefetch_k=0
+):
+    return GemmSmall(features, tokens, split_k, prefetch_k, 1, tiles, warps_k, quantize_here)
 
 
-def wgmma(features=64, tokens=32, ranks=1, stage_steps=1, prefetch_k=0):
-    return Prefill(features, tokens, ranks, prefetch_k, 1, 1, 3, stage_steps, True)
+def wgmma(features=64, tokens=32, split_k=1, stage_steps=1, prefetch_k=0):
+    return Gemm(features, tokens, split_k, prefetch_k, 1, 1, 3, stage_steps, True)
 
 
-def pooled(tokens=32, slots=3, stages=4):
-    return Pooled(128, tokens, 1, 0, 1, 1, stages, 1, True, slots)
+def gemm_cluster(tokens=32, slots=3, stages=4):
+    return GemmCluster(128, tokens, 1, 0, 1, 1, stages, 1, True, slots)
 
 
 def mma(tiles=1, tokens=32):
-    return Prefill(64 * tiles, tokens, 1, 0, 1, tiles, 3, 1, False)
+    return Gemm(64 * tiles, tokens, 1, 0, 1, tiles, 3, 1, False)
 
 
 def needs_hopper(variant):
-    return getattr(variant, "wgmma", False) or getattr(variant, "ranks", 1) > 1
+    return getattr(variant, "wgmma", False) or getattr(variant, "split_k", 1) > 1
 
 
 FAMILIES = {
-    "gemv": vector(),
-    "gemm_small": decode(),
-    "gemm_small-split": decode(ranks=2),
+    "gemv": gemv(),
+    "gemm_small": gemm_small(),
+    "gemm_small-split": gemm_small(split_k=2),
     "wgmma": wgmma(),
-    "wgmma-split": wgmma(ranks=2),
-    "gemm_cluster": pooled(),
+    "wgmma-split": wgmma(split_k=2),
+    "gemm_cluster": gemm_cluster(),
     "mma": mma(),
     "unpack": Unpack(),
 }
@@ -85,15 +87,15 @@ def random_settings(family, seed):
     dtype = DTYPES[(seed + seed // 6) % 3] if family in ("gemv", "gemm_small") else pick(DTYPES[:2])
     scale, bias = pick(DTYPES), pick([None, *DTYPES])
     k = pick([1, 3, 31, 63, 65, 96, 255, 257, 576, 1023, 1024, 1028, 1365, 1536, 1552, 2049])
-    slabs, prefetch_k = -(-k // 256), pick([0, 256, k])
+    k_tiles, prefetch_k = -(-k // 256), pick([0, 256, k])
 
     if family == "gemv":
         features = pick([8, 12, 16, 20, 32])
-        variant = vector(features, min(pick([1, 2, 3, 5]), slabs), pick([False, True]), prefetch_k)
+        variant = gemv(features, min(pick([1, 2, 3, 5]), k_tiles), pick([False, True]), prefetch_k)
     elif family == "gemm_small":
         here = activations == "int8" and pick([False, True])
         tiles = pick([1, 2])
-        variant = decode(
+        variant = gemm_small(
             16 * tiles * pick([1, 2] if here else [1, 2, 3]),
             pick([4, 8, 16]),
             1 if here else pick([1, 1, 2, 4, 5]),
@@ -104,12 +106,14 @@ def random_settings(family, seed):
         )
     elif family == "wgmma":
         tokens = pick([16, 32, 64, 96, 160, 256])
-        ranks = pick([1, 2, 4, 7]) if tokens <= 96 else 1
+        split_k = pick([1, 2, 4, 7]) if tokens <= 96 else 1
         features = 128 if tokens > 160 else pick([64, 128])
-        variant = wgmma(features, tokens, ranks, pick([1, 2]) if tokens <= 32 else 1, prefetch_k)
+        variant = wgmma(features, tokens, split_k, pick([1, 2]) if tokens <= 32 else 1, prefetch_k)
     elif family == "gemm_cluster":
         fitting = [(32, 3, 4), (64, 4, 6), (192, 3, 4)]
-        variant = pooled(*pick(fitting if activations == "int8" else [(128, 4, 6), (256, 3, 4)]))
+        variant = gemm_cluster(
+            *pick(fitting if activations == "int8" else [(128, 4, 6), (256, 3, 4)])
+        )
         bases, scale = max(bases, 2), HALF if dtype == HALF else scale
     elif family == "mma":
         variant = mma(pick([1, 2]) if bases == 1 else 1, pick([32, 64]))

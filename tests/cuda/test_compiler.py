@@ -9,7 +9,7 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from forced import BFLOAT, FLOAT, HALF, problem, vector
+from forced import BFLOAT, FLOAT, HALF, gemv, problem
 from tiny_decoders import engine_logits, tiny_model
 
 from bitlinear.backends.base import BackendUnavailable
@@ -19,7 +19,7 @@ from bitlinear.backends.cuda.planner.plan import plan
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
-SOURCE = vector().source(problem(16, 512))
+SOURCE = gemv().source(problem(16, 512))
 CALLS = [
     *((problem(4096, 4096), rows) for rows in (1, 16, 128, 2048)),
     *((problem(2560, 6912, activations="int8", dtype=HALF), rows) for rows in (1, 4, 16, 2048)),

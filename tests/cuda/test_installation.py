@@ -78,7 +78,7 @@ def runtime(monkeypatch):
 
 def test_launch_uses_the_context_and_stream_of_the_layers_gpu(runtime):
     kernel = Kernel("kernel", "", 32, 0, "Q")
-    runtime.Launcher(1, kernel, "handle", False, runtime.Spread())(7, 1234)
+    runtime.Launcher(1, kernel, "handle", False, runtime.ExclusiveSm())(7, 1234)
 
     calls = [call for call in runtime.driver.mock_calls if call[0].startswith("cu")]
     assert [call[0] for call in calls] == [
@@ -90,9 +90,9 @@ def test_launch_uses_the_context_and_stream_of_the_layers_gpu(runtime):
     assert (calls[1].args[0].hStream, calls[1].args[0].gridDimX) == (101, 7)
 
 
-def test_only_launches_that_fit_claim_a_multiprocessor_for_each_block(runtime):
+def test_only_launches_that_fit_claim_an_sm_for_each_block(runtime):
     kernel = Kernel("kernel", "", 32, 500, "Q")
-    launch = runtime.Launcher(0, kernel, "handle", False, runtime.Spread(110, 120_000))
+    launch = runtime.Launcher(0, kernel, "handle", False, runtime.ExclusiveSm(110, 120_000))
     for blocks, shared_bytes in ((110, 120_000), (115, 500), (5, 120_000)):
         launch(blocks, 1234)
         assert runtime.driver.cuLaunchKernelEx.call_args.args[0].sharedMemBytes == shared_bytes

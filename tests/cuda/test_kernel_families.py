@@ -9,12 +9,12 @@ from forced import (
     FAMILIES,
     FLOAT,
     HALF,
-    decode,
+    gemm_cluster,
+    gemm_small,
+    gemv,
     needs_hopper,
-    pooled,
     problem,
     random_settings,
-    vector,
     wgmma,
 )
 from reference import Case
@@ -59,19 +59,21 @@ def test_formats_and_tile_edges(real, family):
 
 
 @pytest.mark.parametrize("width", [64, 384, 1024])
-@pytest.mark.parametrize("variant", [wgmma(features=128), pooled()], ids=["wgmma", "gemm_cluster"])
+@pytest.mark.parametrize(
+    "variant", [wgmma(features=128), gemm_cluster()], ids=["wgmma", "gemm_cluster"]
+)
 def test_a_block_goes_on_from_tile_to_tile(target, variant, width):
-    settings = problem(64 * target.gpu.hardware.multiprocessors + 2, width, 3, 64, bias=BFLOAT)
+    settings = problem(64 * target.gpu.hardware.num_sms + 2, width, 3, 64, bias=BFLOAT)
     check_settings(target, usable(target, variant), settings, [9 * variant.tokens - 1])
 
 
 def plainest_group(family):
-    """The pooled kernel has no use for one scale a row, which needs no weights to be summed."""
+    """The cluster kernel has no use for one scale a row, which needs no weights to be summed."""
     return 128 if family == "gemm_cluster" else "row"
 
 
 def rows_of(target, variant, settings, case, x):
-    """The vector kernel takes one row at a time."""
+    """The GEMV takes one row at a time."""
     if variant.family != "gemv":
         return target.run(variant, settings, case, x)
     return torch.cat([target.run(variant, settings, case, row.clone()) for row in x.split(1)])
@@ -115,7 +117,9 @@ def test_float16_holds_large_sums_and_tiny_scales(target, family):
     case.check(x, rows_of(target, usable(target, FAMILIES[family]), settings, case, x))
 
 
-@pytest.mark.parametrize("variant", [vector(), decode(), decode(quantize_here=True)], ids=repr)
+@pytest.mark.parametrize(
+    "variant", [gemv(), gemm_small(), gemm_small(quantize_here=True)], ids=repr
+)
 def test_int8_rounds_ties_to_even_and_sums_exactly(target, variant):
     settings = problem(16, 512, group="matrix", activations="int8", dtype=FLOAT)
     trits = torch.randint(-1, 2, (1, 16, 512), device=target.device, dtype=torch.int8)
@@ -134,7 +138,7 @@ def test_one_token_keeps_small_values_beside_an_outlier(target):
     case = target.case(settings)
     x = case.input(1, dtype=BFLOAT)
     x[0, 5] = 1e6
-    out = target.run(vector(), settings, case, x)
+    out = target.run(gemv(), settings, case, x)
     unaffected = case.dense[:, 5] == 0
     error = (out - case.expected(x))[0, unaffected].norm() / case.expected(x)[0, unaffected].norm()
     assert error < 4e-3

@@ -84,7 +84,7 @@ def test_families(settings, rows, family):
 
 @pytest.mark.parametrize("dtype", [BFLOAT, FLOAT], ids=str)
 def test_a_small_gpu_does_not_make_unpacking_look_fast(dtype):
-    small = H100._replace(multiprocessors=16)
+    small = H100._replace(num_sms=16)
     assert plan(problem(4096, 4096, dtype=dtype), 128, small, may_unpack=True).family != "unpack"
 
 
@@ -109,5 +109,11 @@ def test_planned_product_on_the_emulator(emulated, activations):
         case.check(x, out)
 
 
-def test_lone_blocks_match_what_the_driver_counts_on_an_h100():
-    assert [H100.lone_blocks(ranks) for ranks in (1, 2, 4, 5, 7)] == [132, 132, 120, 110, 105]
+def test_max_exclusive_blocks_match_what_the_driver_counts_on_an_h100():
+    assert [H100.max_exclusive_blocks(size) for size in (1, 2, 4, 5, 7)] == [
+        132,
+        132,
+        120,
+        110,
+        105,
+    ]

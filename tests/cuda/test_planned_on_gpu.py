@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from forced import BFLOAT, FLOAT, HALF, decode, needs_hopper, problem, wgmma
+from forced import BFLOAT, FLOAT, HALF, gemm_small, needs_hopper, problem, wgmma
 
 from bitlinear import BitLinear, PackedTensor
 from bitlinear.backends.cuda import products
@@ -89,7 +89,9 @@ def test_unpacking_goes_through_bounded_scratch(real, dtype, width):
     case.check(x, y)
 
 
-@pytest.mark.parametrize("variant", [decode(ranks=4), wgmma(ranks=4), decode(warps_k=4)], ids=repr)
+@pytest.mark.parametrize(
+    "variant", [gemm_small(split_k=4), wgmma(split_k=4), gemm_small(warps_k=4)], ids=repr
+)
 def test_split_k_is_deterministic_on_two_streams_at_once(real, variant):
     if needs_hopper(variant) and not real.gpu.hardware.is_hopper:
         pytest.skip("needs a Hopper GPU")

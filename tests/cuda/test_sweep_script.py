@@ -24,7 +24,7 @@ def test_the_planned_variant_comes_first_and_every_rival_can_launch(shape, layer
                 assert kernel.threads <= 1024 and kernel.shared_bytes <= H100.shared_bytes
 
 
-def test_float32_sets_decoding_against_unpacking():
+def test_float32_sets_the_small_gemm_against_unpacking():
     problem = sweep_kernels.problem_of("4096x4096", "b3g64", "float32")
     variants = sweep_kernels.rivals(problem, 128, H100)
     assert {variant.family for variant in variants} == {"gemm_small", "unpack"}

@@ -65,13 +65,13 @@ def compile_source(source: str, arch: str) -> Compiled:
     try:
         options = [option.encode() for option in _options(arch)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = read("ProgramLog").decode(errors="replace").rstrip("\0")
+        log = read("ProgramLog").gemm_small(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise BackendUnavailable(
                 f"NVRTC {nvrtc_version()} cannot compile for {arch} ({status.name}):\n{log}",
                 "upgrade NVRTC, and if that does not help, report this message",
             )
-        return Compiled(read("CUBIN"), read("PTX").decode().rstrip("\0"), log)
+        return Compiled(read("CUBIN"), read("PTX").gemm_small().rstrip("\0"), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -116,7 +116,7 @@ def _options(arch: str) -> list[str]:
 
 
 def _included_files(source: bytes) -> dict[bytes, bytes]:
-    """Those that a source includes, at any depth, so that editing one kernel recompiles no other."""
+    """Those that a source includes at any depth: editing one kernel recompiles no other."""
     found: dict[bytes, bytes] = {}
     unread = [source]
     while unread:

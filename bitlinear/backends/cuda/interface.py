@@ -6,22 +6,22 @@ from typing import NamedTuple, Protocol
 
 class Hardware(NamedTuple):
     capability: tuple[int, int]
-    multiprocessors: int
+    num_sms: int
     shared_bytes: int  # the most that one block may use
 
     @property
     def is_hopper(self) -> bool:
         return self.capability == (9, 0)
 
-    def lone_blocks(self, ranks: int) -> int:
-        """About how many blocks, in clusters of `ranks`, can have a multiprocessor each.
+    def max_exclusive_blocks(self, cluster_size: int) -> int:
+        """About how many blocks, in clusters of `cluster_size`, can have an SM each.
 
         A cluster of more than two lies within one group of 16 or so, and some are in no such group.
         """
-        if ranks <= 2:
-            return self.multiprocessors
-        groups, rest = divmod(self.multiprocessors * 10 // 11, 16)
-        return max(groups * (16 // ranks) + rest // ranks, 1) * ranks
+        if cluster_size <= 2:
+            return self.num_sms
+        groups, rest = divmod(self.num_sms * 10 // 11, 16)
+        return max(groups * (16 // cluster_size) + rest // cluster_size, 1) * cluster_size
 
 
 # For planning and compiling where the GPU is absent.
@@ -38,8 +38,8 @@ class Kernel(NamedTuple):
     threads: int
     shared_bytes: int
     arguments: str  # a `struct` format: the first parameter, then a TensorMap if there is one
-    ranks: int = 1  # blocks in a cluster
-    spreads: bool = False  # whether each block gets its own multiprocessor, where there are enough
+    cluster_size: int = 1  # blocks in a cluster
+    exclusive_sm: bool = False  # whether each block gets its own SM, where there are enough
 
 
 # launch(blocks, *arguments)

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from bitlinear.backends.base import Problem, Product
 from bitlinear.backends.cuda.interface import Device, Kernel
 from bitlinear.backends.cuda.planner.plan import plan
-from bitlinear.backends.cuda.variants import Prefill, Quantize, Tiled, Unpack, Variant, round_up
+from bitlinear.backends.cuda.variants import Gemm, Quantize, Tiled, Unpack, Variant, round_up
 from bitlinear.packing import ceil_div
 
-# struct Operands in kernels/common/layer.cuh: x, out, token_factors, tokens, first_block, then the
-# weight's codes, scales, bias and features.
+# struct Operands in kernels/common/layer.cuh: x, out, activation_scales, tokens, first_block,
+# then the weight's codes, scales, bias and features.
 OPERANDS = "QQQiIQQQi4x"
 _TENSOR_MAP = "128s"
 ALIGNMENT = 16
@@ -55,17 +55,19 @@ def kernel_of(variant: Variant, problem: Problem) -> Kernel:
         variant.source(problem),
         variant.block_threads(),
         variant.shared_bytes(problem),
-        OPERANDS * layers + _TENSOR_MAP * isinstance(variant, Prefill),
+        OPERANDS * layers + _TENSOR_MAP * isinstance(variant, Gemm),
     )
     if isinstance(variant, Tiled):
-        return kernel._replace(ranks=variant.cluster_blocks, spreads=variant.spreads(problem))
+        return kernel._replace(
+            cluster_size=variant.cluster_size, exclusive_sm=variant.exclusive_sm(problem)
+        )
     return kernel
 
 
 def kernels_of(variant: Variant, problem: Problem) -> list[Kernel]:
     """All that a variant launches, in order."""
-    rounded = variant.rounded_input(problem) if isinstance(variant, Tiled) else None
-    first = [] if rounded is None else [_quantize_kernel(problem, rounded)]
+    quantized = variant.quantized_input(problem) if isinstance(variant, Tiled) else None
+    first = [] if quantized is None else [_quantize_kernel(problem, quantized)]
     return [*first, kernel_of(variant, problem)]
 
 
@@ -76,14 +78,14 @@ def build(variant: Variant, problem: Problem, device: Device) -> Product:
     return _unpack_then_matmul(variant, problem, device)
 
 
-def _quantize_kernel(problem: Problem, rounded: torch.dtype) -> Kernel:
+def _quantize_kernel(problem: Problem, quantized: torch.dtype) -> Kernel:
     pieces = ceil_div(problem.in_features, Quantize.PIECE)
     threads = min(max(1 << (ceil_div(pieces, 2) - 1).bit_length(), 32), 512)
     # Layers that differ only in their weights share this kernel.
     inputs_only = problem._replace(
         bases=1, group_size="row", scale_dtype=torch.float32, bias_dtype=None
     )
-    return kernel_of(Quantize(rounded, threads), inputs_only)
+    return kernel_of(Quantize(quantized, threads), inputs_only)
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:
@@ -94,7 +96,7 @@ def _aligned(tensor: torch.Tensor) -> torch.Tensor:
 class StagedInput(NamedTuple):
     owner: torch.Tensor  # must outlive the launch
     address: int
-    factors_address: int
+    activation_scales_address: int
     tensor_map: tuple[bytes, ...]  # the kernel's last argument, if it takes one
 
 
@@ -102,43 +104,45 @@ def input_stager(
     variant: Tiled, problem: Problem, device: Device
 ) -> Callable[[torch.Tensor, int], StagedInput]:
     """Brings `rows` rows of aligned input into the form that the variant reads."""
-    width, rounded = problem.in_features, variant.rounded_input(problem)
-    if rounded is not None:
-        quantize = device.load(_quantize_kernel(problem, rounded))
-        row_bytes = round_up(width, Quantize.PIECE) * rounded.itemsize
+    width, quantized = problem.in_features, variant.quantized_input(problem)
+    if quantized is not None:
+        quantize = device.load(_quantize_kernel(problem, quantized))
+        row_bytes = round_up(width, Quantize.PIECE) * quantized.itemsize
     else:
         row_bytes = round_up(width * problem.dtype.itemsize, ALIGNMENT)
-    padding = row_bytes // problem.dtype.itemsize - width if isinstance(variant, Prefill) else 0
+    padding = row_bytes // problem.dtype.itemsize - width if isinstance(variant, Gemm) else 0
 
     def stage(x: torch.Tensor, rows: int) -> StagedInput:
-        factors_at = 0
-        if rounded is not None:
-            # The rounded rows, then a float for each, which the product reads four at a time.
+        activation_scales_at = 0
+        if quantized is not None:
+            # The quantized rows, then a float for each, which the product reads four at a time.
             scratch = x.new_empty(rows * (row_bytes + 4) + 12, dtype=torch.uint8)
-            factors_at = scratch.data_ptr() + rows * row_bytes
-            quantize(rows, x.data_ptr(), scratch.data_ptr(), factors_at, rows, 0, 0, 0, 0, 0)
+            activation_scales_at = scratch.data_ptr() + rows * row_bytes
+            quantize(
+                rows, x.data_ptr(), scratch.data_ptr(), activation_scales_at, rows, 0, 0, 0, 0, 0
+            )
             x = scratch
         elif padding:
             x = F.pad(x.view(rows, width), (0, padding))
         x_at = x.data_ptr()
-        if not isinstance(variant, Prefill):
-            return StagedInput(x, x_at, factors_at, ())
+        if not isinstance(variant, Gemm):
+            return StagedInput(x, x_at, activation_scales_at, ())
         described = (
             device.tensor_map(x_at, rows, row_bytes, variant.tokens) if variant.wgmma else b""
         )
-        return StagedInput(x, x_at, factors_at, (described,))
+        return StagedInput(x, x_at, activation_scales_at, (described,))
 
     return stage
 
 
 def _tiled(variant: Tiled, problem: Problem, device: Device) -> Product:
     launch, stage = device.load(kernel_of(variant, problem)), input_stager(variant, problem, device)
-    reads_input_as_it_is = not (isinstance(variant, Prefill) or variant.rounded_input(problem))
+    reads_input_as_it_is = not (isinstance(variant, Gemm) or variant.quantized_input(problem))
     features, tokens = problem.out_features, variant.PEERS * variant.tokens
     blocks_per_tile_row, most_blocks = variant.blocks(features, 1), sys.maxsize
-    if isinstance(variant, Prefill) and variant.persistent:
-        most_blocks = device.hardware.multiprocessors * variant.resident_blocks
-        most_blocks -= most_blocks % variant.cluster_blocks
+    if isinstance(variant, Gemm) and variant.persistent:
+        most_blocks = device.hardware.num_sms * variant.resident_blocks
+        most_blocks -= most_blocks % variant.cluster_size
 
     def product(
         x: torch.Tensor,
@@ -155,9 +159,11 @@ def _tiled(variant: Tiled, problem: Problem, device: Device) -> Product:
         weight = (codes_at, scales_at, 0 if bias is None else bias.data_ptr(), features)
         if reads_input_as_it_is:
             return launch(blocks, x_at, out.data_ptr(), 0, rows, 0, *weight)
-        x, x_at, factors_at, tensor_map = stage(x, rows)
+        x, x_at, activation_scales_at, tensor_map = stage(x, rows)
         blocks = min(blocks, most_blocks)
-        return launch(blocks, x_at, out.data_ptr(), factors_at, rows, 0, *weight, *tensor_map)
+        return launch(
+            blocks, x_at, out.data_ptr(), activation_scales_at, rows, 0, *weight, *tensor_map
+        )
 
     return product
 

@@ -19,7 +19,7 @@ _SUCCESS = driver.CUresult.CUDA_SUCCESS
 _TENSOR_MAP_BYTES = 128
 
 
-class Spread(NamedTuple):
+class ExclusiveSm(NamedTuple):
     """Launches of up to `most_blocks` claim so much shared memory that no two blocks can meet."""
 
     most_blocks: int = 0
@@ -49,12 +49,14 @@ class Gpu:
                 function.max_dynamic_shared_size_bytes = over_half
                 # The RawKernel keeps the module, and so the handle, alive.
                 handle = driver.CUfunction(function.kernel.ptr)
-            spread = Spread()
-            if kernel.spreads and self.hardware.is_hopper:
-                spread = Spread(self._lone_blocks(kernel, handle, over_half), over_half)
-            self._functions.setdefault(kernel, (function, handle, spread))
-        _, handle, spread = self._functions[kernel]
-        return Launcher(self.index, kernel, handle, self.hardware.capability >= (9, 0), spread)
+            exclusive = ExclusiveSm()
+            if kernel.exclusive_sm and self.hardware.is_hopper:
+                exclusive = ExclusiveSm(
+                    self._max_exclusive_blocks(kernel, handle, over_half), over_half
+                )
+            self._functions.setdefault(kernel, (function, handle, exclusive))
+        _, handle, exclusive = self._functions[kernel]
+        return Launcher(self.index, kernel, handle, self.hardware.capability >= (9, 0), exclusive)
 
     def load_ahead(self, kernels: Iterable[Kernel]) -> None:
         """Compile on several cores, so that `load` finds them all ready."""
@@ -64,15 +66,15 @@ class Gpu:
     def tensor_map(self, address: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
         return _tensor_map(self.index, address, rows, row_bytes, box_rows)
 
-    def _lone_blocks(self, kernel: Kernel, handle: Any, shared_bytes: int) -> int:
+    def _max_exclusive_blocks(self, kernel: Kernel, handle: Any, shared_bytes: int) -> int:
         """How many run at once. Where clusters fit differs between GPUs of one model."""
-        if kernel.ranks == 1:
-            return self.hardware.multiprocessors
+        if kernel.cluster_size == 1:
+            return self.hardware.num_sms
         config = _launch_config(kernel)
-        config.gridDimX, config.sharedMemBytes = kernel.ranks, shared_bytes
+        config.gridDimX, config.sharedMemBytes = kernel.cluster_size, shared_bytes
         with _PrimaryContext(self.index):
             counted = driver.cuOccupancyMaxActiveClusters(handle, config)
-        return kernel.ranks * int(_check("counting the clusters that fit", *counted))
+        return kernel.cluster_size * int(_check("counting the clusters that fit", *counted))
 
 
 class Launcher(threading.local):
@@ -83,10 +85,10 @@ class Launcher(threading.local):
     """
 
     def __init__(
-        self, index: int, kernel: Kernel, handle: Any, overlap: bool, spread: Spread
+        self, index: int, kernel: Kernel, handle: Any, pdl: bool, exclusive: ExclusiveSm
     ) -> None:
         config = _launch_config(kernel)
-        if overlap:
+        if pdl:
             attribute = driver.CUlaunchAttribute()
             names = driver.CUlaunchAttributeID
             attribute.id = names.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -98,15 +100,15 @@ class Launcher(threading.local):
         # The operands, then the tensor map of a kernel that takes one.
         pointers = (ctypes.c_void_p * 2)(start, start + max(layout.size - _TENSOR_MAP_BYTES, 0))
         self.pointers, self.name = pointers, kernel.name
-        self.claims = (*spread, kernel.shared_bytes)
+        self.claims = (*exclusive, kernel.shared_bytes)
         self.state = (index, config, handle, layout.pack_into, buffer, ctypes.addressof(pointers))
 
     def __call__(self, blocks: int, *arguments: object) -> None:
         index, config, handle, pack_into, buffer, pointers = self.state
         pack_into(buffer, 0, *arguments)
-        most_lone_blocks, lone_bytes, needed_bytes = self.claims
+        most_exclusive_blocks, exclusive_bytes, needed_bytes = self.claims
         config.gridDimX = blocks
-        config.sharedMemBytes = lone_bytes if blocks <= most_lone_blocks else needed_bytes
+        config.sharedMemBytes = exclusive_bytes if blocks <= most_exclusive_blocks else needed_bytes
         config.hStream = torch._C._cuda_getCurrentRawStream(index)
         if torch._C._cuda_getDevice() == index:
             (status,) = driver.cuLaunchKernelEx(config, handle, pointers, 0)

@@ -10,7 +10,7 @@ from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda import wgmma
 from bitlinear.packing import ceil_div
 
-SLAB = 256  # inputs that a warp loads at once
+TILE_K = 256  # inputs that a warp loads at once
 
 C_TYPES = {
     torch.float16: "Half",
@@ -90,53 +90,55 @@ def declaration(name: str, value: int | torch.dtype) -> str:
 
 @dataclass(frozen=True)
 class Tiled(Variant):
-    """A product whose clusters of `ranks` blocks each own `features` x `tokens` outputs."""
+    """A product whose clusters of `split_k` blocks each own `features` x `tokens` outputs."""
 
     PEERS: ClassVar[int] = 1  # blocks that take the same features and different tokens
 
     features: int
     tokens: int
-    ranks: int
+    split_k: int
     prefetch_k: int  # inputs whose weights a block sends to the L2 cache ahead of its start
-    resident_blocks: int  # that must fit on one multiprocessor, which caps the registers
+    resident_blocks: int  # that must fit on one SM, which caps the registers
     layers: int = field(default=1, kw_only=True)  # that share one launch
 
     def rank_k(self, problem: Problem) -> int:
         """The inputs that fall to one block."""
-        return round_up(ceil_div(problem.in_features, self.ranks), SLAB)
+        return round_up(ceil_div(problem.in_features, self.split_k), TILE_K)
 
     def blocks(self, out_features: int, rows: int) -> int:
         down = ceil_div(rows, self.PEERS * self.tokens)
-        return ceil_div(out_features, self.features) * down * self.cluster_blocks
+        return ceil_div(out_features, self.features) * down * self.cluster_size
 
     @property
-    def cluster_blocks(self) -> int:
-        return self.ranks * self.PEERS
+    def cluster_size(self) -> int:
+        return self.split_k * self.PEERS
 
-    def rounded_input(self, problem: Problem) -> torch.dtype | None:
+    def quantized_input(self, problem: Problem) -> torch.dtype | None:
         """The dtype in which a separate kernel must hand over int8 values, if one must."""
         raise NotImplementedError
 
-    def spreads(self, problem: Problem) -> bool:
-        """Left alone, such blocks pair up on some multiprocessors while others stay idle."""
-        return self.rounded_input(problem) is not None or self.ranks > 4
+    def exclusive_sm(self, problem: Problem) -> bool:
+        """Whether to force one block per SM: otherwise some SMs get two and others none."""
+        return self.quantized_input(problem) is not None or self.split_k > 4
 
     def preamble(self, problem: Problem) -> list[str]:
-        return ["#define CLUSTER " + (f"__cluster_dims__({self.ranks})" if self.ranks > 1 else "")]
+        return [
+            "#define CLUSTER " + (f"__cluster_dims__({self.split_k})" if self.split_k > 1 else "")
+        ]
 
     def _partial_sum_bytes(self, parts: int, cells: int, width: int = 1) -> int:
-        return self.ranks * parts * ceil_div(cells, self.ranks) * width * 512 + 16
+        return self.split_k * parts * ceil_div(cells, self.split_k) * width * 512 + 16
 
 
 @dataclass(frozen=True)
-class Vector(Tiled):
+class Gemv(Tiled):
     """See kernels/gemv/gemv.cu. Takes one token, and a weight of at least `features` rows."""
 
     folder: ClassVar[str] = "gemv"
     family: ClassVar[str] = "gemv"
 
     warps: int
-    fetch_ahead: bool  # whether a warp loads its next slab before it multiplies this one
+    fetch_ahead: bool  # whether a warp loads its next K tile before it multiplies this one
     # Whether it loads its first while the previous kernel still runs. Only for a caller who knows
     # that no queued kernel writes the weights.
     early: bool = False
@@ -144,7 +146,7 @@ class Vector(Tiled):
     def block_threads(self) -> int:
         return 32 * self.warps
 
-    def rounded_input(self, problem: Problem) -> torch.dtype | None:
+    def quantized_input(self, problem: Problem) -> torch.dtype | None:
         return None
 
     def shared_bytes(self, problem: Problem) -> int:
@@ -153,7 +155,7 @@ class Vector(Tiled):
 
 
 @dataclass(frozen=True)
-class Decode(Tiled):
+class GemmSmall(Tiled):
     """See kernels/gemm/gemm_small.cu."""
 
     family: ClassVar[str] = "gemm_small"
@@ -169,11 +171,11 @@ class Decode(Tiled):
     def block_threads(self) -> int:
         return 32 * self.warps
 
-    def rounded_input(self, problem: Problem) -> torch.dtype | None:
+    def quantized_input(self, problem: Problem) -> torch.dtype | None:
         return torch.int8 if problem.activations == "int8" and not self.quantize_here else None
 
     def shared_bytes(self, problem: Problem) -> int:
-        stage_k, rank_k = SLAB * self.warps_k, self.rank_k(problem)
+        stage_k, rank_k = TILE_K * self.warps_k, self.rank_k(problem)
         slots = 1 if self.quantize_here else min(2, ceil_div(rank_k, stage_k))
         size = 1 if problem.activations == "int8" else 2
         terms = 3 if multiplies_float32(problem) else 1
@@ -181,13 +183,13 @@ class Decode(Tiled):
         inputs = slots * terms * self.tokens * pitch
         cells = self.features // 16 * ceil_div(self.tokens, 8)
         partials = self._partial_sum_bytes(self.warps_k, cells)
-        reuses_ring = self.ranks == 1 and partials > 8192
+        reuses_ring = self.split_k == 1 and partials > 8192
         working = max(inputs, partials) if reuses_ring else inputs + partials
         return working + 8 * self.features + 256
 
 
 @dataclass(frozen=True)
-class Prefill(Tiled):
+class Gemm(Tiled):
     """See kernels/gemm/gemm.cu."""
 
     family: ClassVar[str] = "gemm"
@@ -201,12 +203,12 @@ class Prefill(Tiled):
 
     @property
     def warps(self) -> int:
-        """Those that multiply. With wgmma, four more feed them."""
+        """Those that multiply. With wgmma, four more are the producer."""
         return self.features // (16 * self.tiles)
 
     def rank_k(self, problem: Problem) -> int:
         step_k = self.STEP_BYTES // self.operand(problem).itemsize
-        return round_up(ceil_div(problem.in_features, self.ranks), step_k)
+        return round_up(ceil_div(problem.in_features, self.split_k), step_k)
 
     def block_threads(self) -> int:
         return 32 * (self.warps + 4 * self.wgmma)
@@ -214,11 +216,11 @@ class Prefill(Tiled):
     @property
     def persistent(self) -> bool:
         """Whether a block takes one tile after another."""
-        return self.wgmma and self.ranks == 1 and self.layers == 1
+        return self.wgmma and self.split_k == 1 and self.layers == 1
 
-    def spreads(self, problem: Problem) -> bool:
+    def exclusive_sm(self, problem: Problem) -> bool:
         """Two blocks of many bases leave too little L1 cache for their scales."""
-        return super().spreads(problem) or problem.bases >= 3
+        return super().exclusive_sm(problem) or problem.bases >= 3
 
     @staticmethod
     def operand(problem: Problem) -> torch.dtype:
@@ -226,19 +228,19 @@ class Prefill(Tiled):
         integer = problem.activations == "int8" and scale_comes_last(problem)
         return torch.int8 if integer else problem.dtype
 
-    def rounded_input(self, problem: Problem) -> torch.dtype | None:
+    def quantized_input(self, problem: Problem) -> torch.dtype | None:
         return self.operand(problem) if problem.activations == "int8" else None
 
     def shared_bytes(self, problem: Problem) -> int:
         ring = self.stages * self.stage_steps * self.tokens * self.STEP_BYTES
         cells = self.warps * self.tokens // 8
-        partials = self._partial_sum_bytes(1, cells, self.tiles) if self.ranks > 1 else 16
+        partials = self._partial_sum_bytes(1, cells, self.tiles) if self.split_k > 1 else 16
         codes = problem.bases * 2 * self.tiles * 64 * (8 * self.operand(problem).itemsize + 2)
         scales = 32 if scale_comes_last(problem) else problem.bases * 256 * self.tiles
         return ring + self.warps * (codes + scales) + partials + self._small_bytes(problem)
 
     def _small_bytes(self, problem: Problem) -> int:
-        """Each warp's token factors, and the barriers of the tokens."""
+        """Each warp's activation scales, and the barriers of the tokens."""
         factors = 4 * self.tokens if problem.activations == "int8" else 16
         return self.warps * factors + 16 * self.stages
 
@@ -249,7 +251,7 @@ class Prefill(Tiled):
 
 
 @dataclass(frozen=True)
-class Pooled(Prefill):
+class GemmCluster(Gemm):
     """See kernels/gemm/gemm_cluster.cu."""
 
     family: ClassVar[str] = "gemm_cluster"
@@ -258,7 +260,7 @@ class Pooled(Prefill):
 
     slots: int  # in the ring of weights, each of two steps
 
-    def spreads(self, problem: Problem) -> bool:
+    def exclusive_sm(self, problem: Problem) -> bool:
         return False
 
     def shared_bytes(self, problem: Problem) -> int:
@@ -272,9 +274,9 @@ class Quantize(Variant):
 
     folder: ClassVar[str] = "common"
     family: ClassVar[str] = "quantize"
-    PIECE: ClassVar[int] = 16  # rounded rows are padded to a multiple of this many values
+    PIECE: ClassVar[int] = 16  # quantized rows are padded to a multiple of this many values
 
-    rounded: torch.dtype
+    quantized: torch.dtype
     threads: int
 
     def block_threads(self) -> int:

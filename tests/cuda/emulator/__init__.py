@@ -12,7 +12,7 @@ from pathlib import Path
 from bitlinear.backends.cuda.compiler import KERNELS
 from bitlinear.backends.cuda.interface import Hardware
 
-# Few multiprocessors, so that persistent blocks take several tiles even in a small test.
+# Few SMs, so that persistent blocks take several tiles even in a small test.
 SMALL_HOPPER = Hardware((9, 0), 3, 227 << 10)
 
 _FLAGS = "-std=c++20 -O1 -w -shared -fPIC -fno-gnu-unique -ffp-contract=off -fno-strict-aliasing"
@@ -28,7 +28,7 @@ template <class First, class... Map> void call(void (*kernel)(First, Map...)) {{
 }}
 extern "C" const char* emulate(const char* packed, int grid) {{
   arguments = packed;
-  return run_grid([] {{ call({name}); }}, grid, {ranks}, {threads}, {shared_bytes});
+  return run_grid([] {{ call({name}); }}, grid, {cluster_size}, {threads}, {shared_bytes});
 }}
 """
 

@@ -165,20 +165,20 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 }
 
 // Runs the grid one cluster at a time. Returns what went wrong, or null.
-inline const char* run_grid(void (*entry)(), int grid, int ranks, int block_threads,
+inline const char* run_grid(void (*entry)(), int grid, int cluster_size, int block_threads,
                             int shared_bytes) {
   constexpr int kStackBytes = 1 << 16, kGuardBytes = 1024;
-  const int count = ranks * block_threads,
+  const int count = cluster_size * block_threads,
             stride = (shared_bytes + kGuardBytes + 1023) / 1024 * 1024;
   auto* threads = static_cast<Thread*>(malloc(count * sizeof(Thread)));
   auto* stacks = static_cast<char*>(malloc(1l * count * kStackBytes));
-  auto* shared = static_cast<unsigned char*>(aligned_alloc(1024, ranks * stride));
+  auto* shared = static_cast<unsigned char*>(aligned_alloc(1024, cluster_size * stride));
   static void (*kernel)();
   gridDim = {unsigned(grid)}, kernel = entry, failure = nullptr;
-  for (int first = 0; first < grid && !failure; first += ranks) {
-    memset(shared, 0xFF, ranks * stride);  // NaN in every float type
+  for (int first = 0; first < grid && !failure; first += cluster_size) {
+    memset(shared, 0xFF, cluster_size * stride);  // NaN in every float type
     cluster_barrier = {count};
-    for (int rank = 0; rank < ranks; rank++) {
+    for (int rank = 0; rank < cluster_size; rank++) {
       blocks[rank] = {
           shared + rank * stride, shared_bytes, {unsigned(first + rank)}, {block_threads}};
       for (Warp& warp : blocks[rank].warps) warp.barrier = {32};
@@ -204,7 +204,7 @@ inline const char* run_grid(void (*entry)(), int grid, int ranks, int block_thre
         if ((moving = !stalled)) idle_warps = 0;
       }
     }
-    for (int i = 0; i < ranks * stride; i++)
+    for (int i = 0; i < cluster_size * stride; i++)
       if (i % stride >= shared_bytes && shared[i] != 0xFF)
         failure = "write past the end of shared memory";
   }

@@ -10,10 +10,10 @@ import torch
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda.interface import Hardware
 from bitlinear.backends.cuda.variants import (
-    SLAB,
-    Decode,
-    Pooled,
-    Prefill,
+    TILE_K,
+    Gemm,
+    GemmCluster,
+    GemmSmall,
     Tiled,
     Variant,
     multiplies_float32,
@@ -21,65 +21,67 @@ from bitlinear.backends.cuda.variants import (
 )
 from bitlinear.packing import ceil_div
 
-_FITTED_MULTIPROCESSORS = 132
+_FITTED_SMS = 132
 
 
 def microseconds(variant: Variant, problem: Problem, rows: int, hardware: Hardware) -> float:
-    if not isinstance(variant, (Decode, Prefill)):
+    if not isinstance(variant, (GemmSmall, Gemm)):
         return _unpack_and_matmul(problem, rows, hardware)
     stacked, together, waves = _occupancy(variant, problem, rows, hardware)
-    if isinstance(variant, Decode):
-        product = _decode(variant, problem, stacked, together, waves)
-    elif isinstance(variant, Pooled):
-        product = _pooled(variant, problem, waves)
+    if isinstance(variant, GemmSmall):
+        product = _small_gemm(variant, problem, stacked, together, waves)
+    elif isinstance(variant, GemmCluster):
+        product = _gemm_cluster(variant, problem, waves)
     else:
-        product = _prefill(variant, problem, stacked, together, waves)
-    return _input_pass(variant, problem, rows) + product + 0.0402 * variant.ranks
+        product = _gemm(variant, problem, stacked, together, waves)
+    return _input_pass(variant, problem, rows) + product + 0.0402 * variant.split_k
 
 
 def _occupancy(
     variant: Tiled, problem: Problem, rows: int, hardware: Hardware
 ) -> tuple[int, int, float]:
-    """For the busiest multiprocessor: its blocks, those that run at once, and their turns."""
+    """For the busiest SM: its blocks, those that run at once, and their turns."""
     blocks = variant.blocks(problem.out_features, rows)
-    stacked = ceil_div(blocks, hardware.multiprocessors)
+    stacked = ceil_div(blocks, hardware.num_sms)
     together = min(stacked, variant.resident_blocks)
-    # Large clusters cannot use every multiprocessor, so they crowd the others.
-    crowded = ceil_div(blocks, hardware.lone_blocks(variant.ranks))
+    # Large clusters cannot use every SM, so they crowd the others.
+    crowded = ceil_div(blocks, hardware.max_exclusive_blocks(variant.split_k))
     extra = 0 if crowded <= stacked else 0.629 if crowded <= variant.resident_blocks else 1.39
     return stacked, together, (stacked + extra) / together
 
 
 def _input_pass(variant: Tiled, problem: Problem, rows: int) -> float:
     values = rows * problem.in_features
-    if variant.rounded_input(problem):
+    if variant.quantized_input(problem):
         return 0.905 + 7.01e-7 * values
-    padded = isinstance(variant, Prefill) and problem.in_features % 8
+    padded = isinstance(variant, Gemm) and problem.in_features % 8
     return 3.59 + 3.09e-6 * values if padded else 0
 
 
-def _decode(variant: Decode, problem: Problem, stacked: int, together: int, waves: float) -> float:
-    width, slabs_at_once = problem.in_features, together * variant.warps_k
+def _small_gemm(
+    variant: GemmSmall, problem: Problem, stacked: int, together: int, waves: float
+) -> float:
+    width, k_tiles_at_once = problem.in_features, together * variant.warps_k
     warps_per_scheduler = ceil_div(together * variant.warps, 4)
     step = _soft_maximum(
-        (warps_per_scheduler + 0.142) * variant.tiles * _decode_tile(variant, problem),
+        (warps_per_scheduler + 0.142) * variant.tiles * _small_tile(variant, problem),
         0.512 if variant.prefetch_k >= width else 0.571,  # waiting for the next weights
     )
     float32 = problem.dtype == torch.float32
     if variant.quantize_here:
-        rounding = 5.04e-5 * stacked * variant.tokens * width * (1 + float32 + bool(width % 64))
+        quantization = 5.04e-5 * stacked * variant.tokens * width * (1 + float32 + bool(width % 64))
     else:
         slowness = 1 + (3.77 * float32 + 1.99 * bool(width % 8)) * (problem.activations == "float")
-        step += 0.0073 * slabs_at_once * variant.tokens * slowness  # staging the tokens
-        rounding = 0
-    steps = ceil_div(variant.rank_k(problem), SLAB * variant.warps_k)
-    first_loads = 0.00217 * slabs_at_once * variant.features * problem.bases
-    outputs = 1.59e-4 * stacked * variant.features * variant.tokens + 0.239 * (variant.ranks > 1)
-    return rounding + first_loads + waves * (0.515 + steps * step) + outputs
+        step += 0.0073 * k_tiles_at_once * variant.tokens * slowness  # staging the tokens
+        quantization = 0
+    steps = ceil_div(variant.rank_k(problem), TILE_K * variant.warps_k)
+    first_loads = 0.00217 * k_tiles_at_once * variant.features * problem.bases
+    outputs = 1.59e-4 * stacked * variant.features * variant.tokens + 0.239 * (variant.split_k > 1)
+    return quantization + first_loads + waves * (0.515 + steps * step) + outputs
 
 
-def _decode_tile(variant: Decode, problem: Problem) -> float:
-    """The time for which a slab of 16 features keeps a scheduler busy."""
+def _small_tile(variant: GemmSmall, problem: Problem) -> float:
+    """The time for which a K tile of 16 features keeps a scheduler busy."""
     scaled = not scale_comes_last(problem)
     narrow_loads = 0.0425 * problem.bases * bool(problem.in_features % 64)
     if problem.activations == "int8":
@@ -90,39 +92,37 @@ def _decode_tile(variant: Decode, problem: Problem) -> float:
     return 0.184 * problem.bases + 0.0624 * scaled + narrow_loads
 
 
-def _prefill(
-    variant: Prefill, problem: Problem, stacked: int, together: int, waves: float
-) -> float:
-    slabs = variant.rank_k(problem) / SLAB
+def _gemm(variant: Gemm, problem: Problem, stacked: int, together: int, waves: float) -> float:
+    k_tiles = variant.rank_k(problem) / TILE_K
     first_loads = 0.0151 * problem.bases * together * variant.warps
     outputs = stacked * variant.tokens * variant.features
-    total = 0.714 + waves * (first_loads + slabs * _prefill_slab(variant, problem, together))
-    if variant.ranks > 1:
-        total += 0.509 + 1.39e-4 * outputs * (1 - 1 / variant.ranks)
+    total = 0.714 + waves * (first_loads + k_tiles * _gemm_k_tile(variant, problem, together))
+    if variant.split_k > 1:
+        total += 0.509 + 1.39e-4 * outputs * (1 - 1 / variant.split_k)
     return total + 7.01e-5 * outputs
 
 
-def _prefill_slab(variant: Prefill, problem: Problem, together: int) -> float:
-    """The time in which `together` blocks on one multiprocessor each get through 256 inputs."""
+def _gemm_k_tile(variant: Gemm, problem: Problem, together: int) -> float:
+    """The time in which `together` blocks on one SM each get through 256 inputs."""
     integer = variant.operand(problem) == torch.int8
     scaled = not scale_comes_last(problem)
-    decoding = 0.116 if integer else 0.249 * problem.bases + 0.0366 * scaled
+    dequantizing = 0.116 if integer else 0.249 * problem.bases + 0.0366 * scaled
     size = variant.tokens / (256 if integer else 128)
     warps_per_scheduler = together * variant.warps / 4
     split_cache_lines = 0.173 * problem.bases * bool(problem.in_features % 512)
     busiest = _soft_maximum(
         0.466 * size * warps_per_scheduler,  # the tensor cores
-        (decoding + 0.108 * size) * (warps_per_scheduler + 0.601),  # issuing instructions
+        (dequantizing + 0.108 * size) * (warps_per_scheduler + 0.601),  # issuing instructions
         (0.316 if variant.prefetch_k else 0.472) + split_cache_lines,  # waiting for weights
     )
     loading_tokens = size * (0.621 if problem.in_features % 64 else 0.16)
     return busiest + together * (0.0545 + loading_tokens)
 
 
-def _pooled(variant: Pooled, problem: Problem, waves: float) -> float:
+def _gemm_cluster(variant: GemmCluster, problem: Problem, waves: float) -> float:
     size = variant.tokens / 128
-    slab = 0.794 + 0.199 * problem.bases + size * (1.07 if problem.in_features % 64 else 0.721)
-    return 1.72 + waves * (1.34 * size + slab * ceil_div(problem.in_features, SLAB // 2) / 2)
+    k_tile = 0.794 + 0.199 * problem.bases + size * (1.07 if problem.in_features % 64 else 0.721)
+    return 1.72 + waves * (1.34 * size + k_tile * ceil_div(problem.in_features, TILE_K // 2) / 2)
 
 
 def _unpack_and_matmul(problem: Problem, rows: int, hardware: Hardware) -> float:
@@ -131,7 +131,7 @@ def _unpack_and_matmul(problem: Problem, rows: int, hardware: Hardware) -> float
     else:
         launches, per_row = 5.3, 2.41e-9 if problem.in_features % 512 else 2.25e-9
         per_feature = problem.in_features * (1.05e-6 + per_row * rows) + 2.12e-7 * rows
-    slowness = _FITTED_MULTIPROCESSORS / hardware.multiprocessors
+    slowness = _FITTED_SMS / hardware.num_sms
     return launches + slowness * problem.out_features * per_feature
 
 

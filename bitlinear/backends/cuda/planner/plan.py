@@ -16,8 +16,8 @@ _TINY_WEIGHT = 3e6  # trits; below this, making a float token fixed point costs 
 
 
 def plan(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> Variant:
-    if rows == 1 and _suits_vector(problem):
-        return tiling.vector(problem, hardware)
+    if rows == 1 and _suits_gemv(problem):
+        return tiling.gemv(problem, hardware)
     return min(
         candidates(problem, rows, hardware, may_unpack),
         key=lambda variant: cost.microseconds(variant, problem, rows, hardware),
@@ -25,37 +25,41 @@ def plan(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> V
 
 
 def candidates(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> list[Variant]:
-    """The variants, other than the vector kernel, that can run the call and might be fastest."""
+    """The variants, other than the GEMV, that can run the call and might be fastest."""
     may_unpack = may_unpack and can_unpack(problem)
-    decodes: list[Variant] = list(tiling.decodes(problem, rows, hardware))
+    small_gemms: list[Variant] = list(tiling.small_gemms(problem, rows, hardware))
     if problem.dtype == torch.float32:
-        return [*decodes, Unpack()] if may_unpack and rows > tiling.DECODE_ROWS else decodes
+        return (
+            [*small_gemms, Unpack()]
+            if may_unpack and rows > tiling.SMALL_GEMM_ROWS
+            else small_gemms
+        )
     if rows <= 2 or problem.in_features >= _LONGEST_INT32_SUM:
-        return decodes
-    few_rows = rows <= 2 * tiling.DECODE_ROWS
+        return small_gemms
+    few_rows = rows <= 2 * tiling.SMALL_GEMM_ROWS
     if not hardware.is_hopper:
         if few_rows:
-            return decodes
+            return small_gemms
         # Unpacking takes about as long as 200 rows, and mma.sync is a third behind cuBLAS.
         unpacks = may_unpack and rows * problem.bases >= 400
-        return [Unpack() if unpacks else tiling.mma_prefill(problem, rows, hardware)]
+        return [Unpack() if unpacks else tiling.mma_gemm(problem, rows, hardware)]
     small = rows <= 512 and rows * problem.out_features * problem.in_features < 2e9
     return [
-        *(decodes if few_rows or small else []),
-        *tiling.wgmma_prefills(problem, rows, hardware),
-        *tiling.pooled_prefills(problem, rows, hardware),
+        *(small_gemms if few_rows or small else []),
+        *tiling.wgmma_gemms(problem, rows, hardware),
+        *tiling.cluster_gemms(problem, rows, hardware),
         *([Unpack()] if may_unpack and rows >= 128 else []),
     ]
 
 
-def _suits_vector(problem: Problem) -> bool:
+def _suits_gemv(problem: Problem) -> bool:
     sixteen_bit = problem.activations == "float" and problem.dtype != torch.float32
     tiny = problem.bases * problem.out_features * problem.in_features <= _TINY_WEIGHT
-    return problem.out_features >= tiling.FEWEST_VECTOR_FEATURES and not (sixteen_bit and tiny)
+    return problem.out_features >= tiling.FEWEST_GEMV_FEATURES and not (sixteen_bit and tiny)
 
 
 def can_unpack(problem: Problem) -> bool:
-    """cuBLAS must compute the same thing: no int8 rounding, and scales that the dtype can hold."""
+    """cuBLAS must compute the same thing: float activations, and scales that the dtype holds."""
     plain = problem.activations == "float" and problem.bias_dtype in (None, problem.dtype)
     # With 16-bit output rows that are not 16-byte aligned, cuBLAS takes more than twice as long.
     fast_output = problem.dtype == torch.float32 or problem.out_features % 8 == 0

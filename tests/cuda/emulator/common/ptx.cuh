@@ -38,8 +38,8 @@ u32 fma_pair(u32 a, u32 b, u32 c) {
 
 inline float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
 
-inline void let_next_kernel_start() {}
-inline void wait_for_previous_kernel() {}
+inline void pdl_trigger() {}
+inline void pdl_wait() {}
 inline void prefetch_to_l2(const void* global, int bytes) {
   require(u64(global) % 16 == 0 && bytes % 16 == 0, "prefetch alignment");
 }
@@ -166,7 +166,7 @@ inline u8* swizzled(const u8* address) {
 }
 
 inline void prefetch_tensor_map(const TensorMap&) {}
-inline void copy_box(void* shared, const TensorMap& map, int column, int row, u64* barrier) {
+inline void tma_load(void* shared, const TensorMap& map, int column, int row, u64* barrier) {
   const u64 address = map.opaque[0], rows = map.opaque[1], row_bytes = map.opaque[2],
             bytes = map.opaque[3] * 128;
   require(u64(shared) % 1024 == 0 && self->block->holds(shared, bytes), "TMA box");
