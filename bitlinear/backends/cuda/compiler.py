@@ -65,13 +65,13 @@ def compile_source(source: str, arch: str) -> Compiled:
     try:
         options = [option.encode() for option in _options(arch)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = read("ProgramLog").gemm_small(errors="replace").rstrip("\0")
+        log = read("ProgramLog").decode(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise BackendUnavailable(
                 f"NVRTC {nvrtc_version()} cannot compile for {arch} ({status.name}):\n{log}",
                 "upgrade NVRTC, and if that does not help, report this message",
             )
-        return Compiled(read("CUBIN"), read("PTX").gemm_small().rstrip("\0"), log)
+        return Compiled(read("CUBIN"), read("PTX").decode().rstrip("\0"), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
