@@ -97,8 +97,8 @@ class PackedTensor:
         nonzero = sum(int(self.rows(rows).trits().count_nonzero()) for rows in slices)
         return nonzero / max(self.bases * self.shape.numel(), 1)
 
-    def rows(self, rows: slice) -> Self:
-        """The packed matrix of a range of output rows."""
+    def rows(self, rows: slice | torch.Tensor) -> Self:
+        """The packed matrix of some output rows: a range, or a vector of their indices."""
         data = self.data[:, rows]
         scales = self.scales if self.group_size == "matrix" else self.scales[:, rows]
         shape = (data.shape[1], self.shape[1])

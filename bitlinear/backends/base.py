@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple, Protocol
 
 import torch
 
-from bitlinear.packing import GroupSize, PackedTensor, ceil_div
+from bitlinear.int8 import Int8Tensor, Matrix, packed_matrix
+from bitlinear.packing import GroupSize, ceil_div
 
 Activations = Literal["float", "int8"]
 BackendChoice = Literal["auto", "fused", "fallback"]
@@ -16,7 +17,10 @@ INT8_FLOOR = 1e-5
 
 
 class Problem(NamedTuple):
-    """Everything about a product except its row count and its values."""
+    """Everything about a product except its row count and its values.
+
+    An int8 matrix has one base and groups of 32, a size that no ternary matrix has.
+    """
 
     out_features: int
     in_features: int
@@ -34,9 +38,24 @@ class Problem(NamedTuple):
             return 1
         return ceil_div(self.in_features, self.group_size)
 
-    def packed(self, codes: torch.Tensor, scales: torch.Tensor) -> PackedTensor:
-        shape = (self.out_features, self.in_features)
-        return PackedTensor(codes, scales, shape, self.group_size, check_values=False)
+    @property
+    def int8_weights(self) -> bool:
+        return self.group_size == Int8Tensor.group_size
+
+    def packed(self, codes: torch.Tensor, scales: torch.Tensor) -> Matrix:
+        return packed_matrix(codes, scales, self.in_features, self.group_size)
+
+
+class Rotation(NamedTuple):
+    """`H(signs * x)`, or `signs * H(x)` if `inverse`, computed in float32 and rounded once.
+
+    H is the normalised Sylvester-Hadamard matrix, applied to each block of adjacent inputs.
+    """
+
+    in_features: int
+    block_size: int  # a power of two, from 1, that divides `in_features`
+    dtype: torch.dtype  # of the input and the output
+    inverse: bool = False
 
 
 # product(x, codes, scales, bias, out, rows) fills `out`. All tensors are contiguous and on one
@@ -44,6 +63,39 @@ class Problem(NamedTuple):
 Product = Callable[
     [torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor, int], None
 ]
+
+# The same holds for the calls below. `signs` is int8 `[in]`, each +1 or -1.
+
+# rotate(x, signs, out, rows)
+Rotate = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, int], None]
+
+# product(x, signs, codes, scales, bias, out, rows) is the Product of `H(signs * x)`, which is
+# rounded to the input's dtype before it is multiplied or quantized.
+RotatedProduct = Callable[
+    [
+        torch.Tensor,
+        torch.Tensor,
+        torch.Tensor,
+        torch.Tensor,
+        torch.Tensor | None,
+        torch.Tensor,
+        int,
+    ],
+    None,
+]
+
+# lookup(ids, codes, scales, out, rows): `out[r] = W[ids[r]]` for int64 `ids`. On the CPU they have
+# been checked. On a GPU that would wait for the device, so an id outside W gives a row of NaN.
+Lookup = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, int], None]
+
+# product(x, choices, codes, scales, out, rows): `out[r] = x[r // top_k] @ W[choices[r]].T` for
+# int64 `choices [rows]` in any order. A choice that is no expert's gives a row of zeros.
+GroupedProduct = Callable[
+    [torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, int], None
+]
+
+# product(grad, codes, scales, out, rows): `out = grad @ W`, the gradient to the input.
+TransposedProduct = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, int], None]
 
 
 class BackendUnavailable(RuntimeError):
@@ -68,3 +120,36 @@ class FusedBackend(Protocol):
 
     def prepare(self, problem: Problem, device: torch.device, may_unpack: bool) -> Product:
         """With `may_unpack`, the product may unpack and call torch's matmul where that wins."""
+
+
+class OptionalKernels(Protocol):
+    """What a FusedBackend may have besides. `fallback.py` has each in plain torch.
+
+    That version runs where a backend lacks the function, or returns None for a case.
+    """
+
+    def prepare_hadamard(self, rotation: Rotation, device: torch.device) -> Rotate | None: ...
+
+    def prepare_rotated(
+        self, problem: Problem, block_size: int, device: torch.device, may_unpack: bool
+    ) -> RotatedProduct | None:
+        """Without it, the rotation and the product run one after the other."""
+
+    def prepare_int8(self, problem: Problem, device: torch.device) -> Product | None:
+        """For an int8 matrix. Its activations are always "float"."""
+
+    def prepare_lookup(self, problem: Problem, device: torch.device) -> Lookup | None:
+        """For a ternary or an int8 matrix. `problem.dtype` is that of the output."""
+
+    def prepare_grouped(
+        self, problem: Problem, experts: int, top_k: int, device: torch.device
+    ) -> GroupedProduct | None:
+        """`problem` is one expert's, with no bias and a scale per row or group.
+
+        The codes and scales hold all the experts, stacked along the rows.
+        """
+
+    def prepare_transposed(
+        self, problem: Problem, device: torch.device
+    ) -> TransposedProduct | None:
+        """For a ternary matrix. `problem` is the forward product's, with no bias."""
