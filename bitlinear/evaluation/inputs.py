@@ -1,6 +1,5 @@
 """From the user's files to batches of a model's inputs."""
 
-import codecs
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 
 from bitlinear.checkpoints.storage.files import open_safetensors
+from bitlinear.corpus import read_text
 from bitlinear.swap.calibrate.batches import Batch
 from bitlinear.swap.calibrate.sampling import (
     WINDOW,
@@ -15,11 +15,10 @@ from bitlinear.swap.calibrate.sampling import (
     is_causal_language_model,
     sample_tokens,
 )
-from bitlinear.text import encoding_by_mark
 
 _FEWEST_TOKENS = 32
 # Enough for any tokenizer, so that only the start of a huge file is read.
-_BYTES_PER_TOKEN = 256
+_CHARACTERS_PER_TOKEN = 256
 _SAMPLES_PER_BATCH = 4
 _SAMPLED_WINDOWS, _SAMPLED_TOKENS = 8, 256
 _PASSAGE = (
@@ -38,7 +37,7 @@ def read_batches(path: Path, model: Any, tokenizer: Any, windows: int) -> list[B
     """A .safetensors file of the model's arguments, or else text."""
     if path.suffix == ".safetensors":
         return tensor_batches(path, model)
-    text = read_text(path, windows * WINDOW * _BYTES_PER_TOKEN)
+    text = read_text(path, windows * WINDOW * _CHARACTERS_PER_TOKEN)
     return text_batches(text, str(path), model, tokenizer, windows)
 
 
@@ -57,24 +56,6 @@ def default_batches(model: Any, tokenizer: Any, windows: int) -> tuple[list[Batc
     return text_batches(_PASSAGE, "the passage", model, tokenizer, windows), "a built-in passage"
 
 
-def read_text(path: Path, most_bytes: int = -1) -> str:
-    """The text with plain newlines, from UTF-8, UTF-16 or UTF-32."""
-    with path.open("rb") as file:
-        content = file.read(most_bytes)
-    encoding = encoding_by_mark(content)
-    if encoding is None:
-        # Text has no NUL, but UTF-16 puts one beside every space and Latin letter.
-        even, odd = content[::2].count(0), content[1::2].count(0)
-        encoding = "utf-8" if even == odd else "utf-16-le" if odd > even else "utf-16-be"
-    try:
-        text = codecs.getincrementaldecoder(encoding)().decode(content, len(content) != most_bytes)
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not UTF-8 or UTF-16 text: {error}") from None
-    if "\0" in text:
-        raise ValueError(f"{path} is not text: it holds NUL bytes")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def text_batches(text: str, name: str, model: Any, tokenizer: Any, windows: int) -> list[Batch]:
     """The first `windows` runs of tokens, each with the special tokens that the model expects."""
     if model.main_input_name != "input_ids":
@@ -86,7 +67,7 @@ def text_batches(text: str, name: str, model: Any, tokenizer: Any, windows: int)
         raise ValueError(
             f"the model has no tokenizer to read {name} with: give input_ids as a .safetensors file"
         )
-    tokens = tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+    tokens = _first_tokens(text, tokenizer, windows * WINDOW)
     if len(tokens) < _FEWEST_TOKENS:
         raise ValueError(
             f"{name} is too short: it has {len(tokens)} tokens, and at least {_FEWEST_TOKENS} "
@@ -127,6 +108,18 @@ def tensor_batches(path: Path, model: Any) -> list[Batch]:
     if "input_ids" in arguments:
         _check_tokens(arguments["input_ids"], str(path), model)
     return _split(arguments, 1 if is_causal_language_model(model) else _SAMPLES_PER_BATCH)
+
+
+def _first_tokens(text: str, tokenizer: Any, count: int) -> list[int]:
+    """At least `count` if there are so many. A tokenizer needs hundreds of bytes a character."""
+    # A cut can change the tokens just before it, so some are left to spare.
+    wanted = count + WINDOW
+    characters = 4 * wanted
+    while True:
+        tokens = tokenizer(text[:characters], add_special_tokens=False, verbose=False)["input_ids"]
+        if len(tokens) >= wanted or characters >= len(text):
+            return tokens
+        characters += characters // 2
 
 
 def _split(arguments: dict[str, torch.Tensor], size: int) -> list[Batch]:

@@ -1,4 +1,3 @@
-import codecs
 import json
 import math
 import shutil
@@ -13,7 +12,6 @@ import bitlinear
 from bitlinear.cli import main
 from bitlinear.evaluation import page
 from bitlinear.evaluation.accuracy import Accuracy
-from bitlinear.evaluation.inputs import read_text
 from bitlinear.evaluation.latency import Latency
 from bitlinear.evaluation.results import Comparison, LayerError, Result
 
@@ -125,25 +123,6 @@ def test_pack_with_a_budget_saves_its_choices(compare, folder):
     assert (
         5.3 < compare("llama budget --text text.txt --no-int4")["budget"]["bits_per_weight"] <= 5.5
     )
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        TEXT.replace("\n", "\r\n").encode(),
-        TEXT.encode("utf-8-sig"),
-        TEXT.replace("\n", "\r\n").encode("utf-16"),
-        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
-        TEXT.encode("utf-16-le"),
-        TEXT.encode("utf-16-be"),
-        TEXT.encode("utf-32"),
-    ],
-    ids=["crlf", "bom", "utf16", "utf16-be", "bare-le", "bare-be", "utf32"],
-)
-def test_every_encoding_gives_the_same_text(tmp_path, content):
-    (tmp_path / "text").write_bytes(content)
-    assert read_text(tmp_path / "text") == TEXT
-    assert all(TEXT.startswith(read_text(tmp_path / "text", size)) for size in range(60, 120))
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 """Which files of a model's folder are its weights, and which go with them."""
 
+import json
 import re
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 
 from bitlinear.checkpoints.storage.files import CONFIG_NAME, INDEX_NAME, WEIGHTS_NAME
-from bitlinear.text import encoding_by_mark, some_of
+from bitlinear.text import some_of
 
 WEIGHT_SUFFIXES = (".gguf", ".safetensors")
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
@@ -62,7 +63,8 @@ def marked_encoding(path: Path) -> str | None:
     if path.suffix not in (".json", ".jinja"):
         return None
     with path.open("rb") as file:
-        return encoding_by_mark(file.read(4))
+        encoding = json.detect_encoding(file.read(4))
+    return None if encoding == "utf-8" else encoding
 
 
 def _companions(folder: Path) -> Iterator[Path]:
