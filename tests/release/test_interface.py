@@ -1,8 +1,9 @@
-"""Programs written against a release keep working, so interface.txt may only grow.
+"""Programs written against a release keep working, so all that interface.txt lists must hold.
 
-After adding to the interface, write the file anew with `python tests/release/test_interface.py`.
+For a release, write the file anew with `python tests/release/test_interface.py`.
 """
 
+import ast
 import dataclasses
 import inspect
 import re
@@ -29,7 +30,8 @@ def signature(function):
 
 def members(cls):
     fields = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    for name in sorted({*vars(cls), *fields}):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("bitlinear.")]
+    for name in sorted({*(name for base in ours for name in vars(base)), *fields}):
         # `of` builds a report, which only the package does.
         if not name.startswith("_") and name != "of":
             member = getattr(cls, name, None)
@@ -74,9 +76,53 @@ def interface():
     return [*python_interface(), *command_interface(), *environment_interface()]
 
 
-def test_the_interface_is_the_pinned_one():
+def name_of(line):
+    return re.split(r"[(:]", line)[0]
+
+
+def parameters(line):
+    """The positional ones in order, and the others, each with its default or None."""
+    found = ast.parse(f"def f{line[line.index('(') :]}: pass").body[0].args
+    defaults = [None] * (len(found.args) - len(found.defaults)) + found.defaults
+    positional, keywords = (
+        [(name.arg, value and ast.unparse(value)) for name, value in zip(*pair, strict=True)]
+        for pair in ((found.args, defaults), (found.kwonlyargs, found.kw_defaults))
+    )
+    return positional, {*keywords, *([("**", None)] if found.kwarg else [])}
+
+
+def honours(line, released):
+    """A line may gain choices, and parameters with defaults after those that it had."""
+    if " choices=" in released:
+        (start, choices), (old_start, old) = line.split(" choices="), released.split(" choices=")
+        return start == old_start and {*ast.literal_eval(old)} <= {*ast.literal_eval(choices)}
+    if line == released or not released.endswith(")"):
+        return line == released
+    (positional, keywords), (old_positional, old_keywords) = map(parameters, (line, released))
+    added = [*positional[len(old_positional) :], *(keywords - old_keywords)]
+    kept = positional[: len(old_positional)] == old_positional and old_keywords <= keywords
+    return kept and all(default is not None for _, default in added)
+
+
+def test_the_released_interface_holds():
     pytest.importorskip("transformers")
-    assert interface() == PINNED.read_text().splitlines()
+    current = {name_of(line): line for line in interface()}
+    for released in PINNED.read_text().splitlines():
+        assert honours(current[name_of(released)], released), released
+
+
+@pytest.mark.parametrize(
+    ("line", "holds"),
+    [
+        ("f(a, b=1, d=2, *, c=None, e=3)", True),
+        ("f(a, b=2, *, c=None)", False),
+        ("f(a, d=2, b=1, *, c=None)", False),
+        ("f(a, b=1, *, c=None, e)", False),
+        ("f(a, b=1)", False),
+    ],
+)
+def test_only_additions_are_allowed(line, holds):
+    assert honours(line, "f(a, b=1, *, c=None)") == holds
 
 
 if __name__ == "__main__":
