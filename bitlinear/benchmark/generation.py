@@ -1,7 +1,6 @@
 """Tokens a second of a whole model: real sizes, random weights, from the call to its return."""
 
 import gc
-import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +16,7 @@ from bitlinear.layer import BitLinear
 from bitlinear.packing import PackedTensor, scales_shape
 from bitlinear.swap.replace import replace_module
 from bitlinear.swap.selection import select_layers
+from bitlinear.timing import synchronized_clock
 
 _DTYPE = torch.bfloat16
 # transformers takes tens of times as long for a token, so it is given fewer.
@@ -139,11 +139,9 @@ def _measure(
     ids = torch.randint(model.config.vocab_size, (sequences, prompt), device=device)
 
     def seconds(count: int) -> float:
-        if on_gpu:
-            torch.cuda.synchronize(device)
-        start = time.perf_counter()
+        start = synchronized_clock(device)
         result = call(ids, count).cpu()
-        elapsed = time.perf_counter() - start
+        elapsed = synchronized_clock(device) - start
         if result.shape != (sequences, prompt + count):
             raise RuntimeError(f"{contender} returned {tuple(result.shape)} for {count} new tokens")
         return elapsed

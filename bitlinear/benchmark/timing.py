@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from bitlinear.packing import ceil_div
+from bitlinear.timing import replay_seconds, synchronized_clock
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
@@ -71,7 +72,7 @@ class GraphClock:
                 for layer in calls:
                     output = layer(x)
             output.fill_(torch.nan)  # stays so if the launches escaped the capture
-            times = [self._replay(graph) for _ in range(self._WARM_REPLAYS + self._TIMED_REPLAYS)]
+            times = [replay_seconds(graph) for _ in range(self._WARM_REPLAYS + self._TIMED_REPLAYS)]
             median = statistics.median(times[self._WARM_REPLAYS :])
             return Timing(median / len(calls), output.clone())
 
@@ -80,27 +81,16 @@ class GraphClock:
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             layers[0](x)
-            torch.cuda.synchronize()
-            start = time.perf_counter()
+            start = synchronized_clock(self.device)
             for layer in layers:
                 layer(x)
-        torch.cuda.synchronize()
-        return time.perf_counter() - start
-
-    def _replay(self, graph: torch.cuda.CUDAGraph) -> float:
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        start.record()
-        graph.replay()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1000
+        return synchronized_clock(self.device) - start
 
     def host_seconds(self, layer: Layer, x: torch.Tensor) -> float:
         times = []
         for _ in range(self._HOST_ROUNDS):
             # Short rounds on an idle device, so that the launch queue never fills and blocks.
-            torch.cuda.synchronize(self.device)
-            start = time.perf_counter()
+            start = synchronized_clock(self.device)
             for _ in range(self._HOST_CALLS):
                 layer(x)
             times.append(time.perf_counter() - start)

@@ -1,7 +1,6 @@
 """Wall time of a whole model, and a sample of what it writes."""
 
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from inspect import signature
@@ -11,6 +10,7 @@ import torch
 
 from bitlinear.swap.calibrate.batches import Batch
 from bitlinear.swap.calibrate.sampling import context_length
+from bitlinear.timing import synchronized_clock
 
 PREFILL_TOKENS = 256
 DECODE_TOKENS = 16
@@ -78,7 +78,7 @@ class _Stamps:
         self._times: list[float] = []
 
     def put(self, tokens: torch.Tensor) -> None:
-        self._times.append(_now(self._device))
+        self._times.append(synchronized_clock(self._device))
 
     def end(self) -> None:
         # The first call brings the prompt, and the second ends its prefill.
@@ -103,13 +103,7 @@ def _median_ms(call: Callable[[], object], device: torch.device) -> float:
     call()  # compiles what has not run yet
     times = []
     for _ in range(_REPEATS):
-        start = _now(device)
+        start = synchronized_clock(device)
         call()
-        times.append(_now(device) - start)
+        times.append(synchronized_clock(device) - start)
     return 1e3 * statistics.median(times)
-
-
-def _now(device: torch.device) -> float:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
