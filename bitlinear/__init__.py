@@ -4,7 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 from bitlinear import swap
 from bitlinear.checkpoints import from_cortex, load, load_into, load_tokenizer, save
-from bitlinear.checkpoints.hf.registration import adopting, register_with_transformers
+from bitlinear.checkpoints.hf.registration import (
+    enabling_save_pretrained,
+    register_with_transformers,
+)
 from bitlinear.crosscheck import debug
 from bitlinear.decoding import SlowGenerationWarning, generate
 from bitlinear.fitting import pack
@@ -30,7 +33,7 @@ __all__ = [
     "save",
 ]
 
-convert = adopting(swap.convert)
+convert = enabling_save_pretrained(swap.convert)
 
 
 def __getattr__(name: str) -> Any:

@@ -13,7 +13,7 @@ from bitlinear.backends.base import Activations
 from bitlinear.checkpoints.binding.filling import fill
 from bitlinear.checkpoints.binding.matching import Match, match
 from bitlinear.checkpoints.binding.skeleton import UnknownArchitecture, build_skeleton
-from bitlinear.checkpoints.hf.registration import adopt
+from bitlinear.checkpoints.hf.registration import enable_save_pretrained
 from bitlinear.checkpoints.readers import open_checkpoint
 from bitlinear.checkpoints.storage import gguf_file
 from bitlinear.checkpoints.storage.extras import require
@@ -79,7 +79,7 @@ def load(
         sharding = Sharding(model, found, mesh)
         fill(model, sharding.narrowed(), place, activations)
         sharding.connect()
-    adopt(model)
+    enable_save_pretrained(model)
     quantization = model.hf_quantizer.quantization_config
     if checkpoint.manifest is not None:
         # The folder's own record, so that writing the config back there does no harm.
@@ -106,7 +106,7 @@ def load_into(
     place = _check_options(device, activations)
     uncompiled = getattr(model, "_orig_mod", model)
     fill(uncompiled, _match_packed(uncompiled, open_checkpoint(folder)), place, activations)
-    adopt(uncompiled)
+    enable_save_pretrained(uncompiled)
     return model
 
 

@@ -71,7 +71,7 @@ def pack_checkpoint(
             raise ValueError(f"{source} has no linear layer to pack{reasons}")
         formats = resolve_formats(names, Format(bases, group_size), overrides)
         format_of = dict(zip(names, formats, strict=True))
-        plan.notes += carry_over(path, folder)
+        plan.notes += copy_auxiliary_files(path, folder)
         with FolderWriter(folder) as writer, _progress_bar(checkpoint, plan, progress) as bar:
             dense, reports = _copy_tensors(writer, plan, dtype), []
             layers = _pack_layers(writer, checkpoint, plan, format_of, activations, place)
@@ -101,7 +101,7 @@ def output_folder(
         yield path, folder
 
 
-def carry_over(source: Path, folder: Path) -> list[str]:
+def copy_auxiliary_files(source: Path, folder: Path) -> list[str]:
     """Bring along the tokenizer and the like. Returns notes for the report."""
     path, weights = find_weights(source)
     if gguf_file.is_gguf(weights):

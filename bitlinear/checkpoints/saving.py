@@ -14,7 +14,7 @@ from bitlinear.checkpoints.binding.naming import Naming, split_key
 from bitlinear.checkpoints.binding.skeleton import planned_dtypes
 from bitlinear.checkpoints.storage.files import CONFIG_NAME, read_json
 from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, LayerRecord, Manifest
-from bitlinear.checkpoints.storage.staging import mend, staged, weight_files
+from bitlinear.checkpoints.storage.staging import recover, staged, weight_files
 from bitlinear.checkpoints.storage.stored import cast, dtype_name
 from bitlinear.checkpoints.storage.writer import FolderWriter
 from bitlinear.layer import BitLinear
@@ -29,7 +29,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str], tokenizer: Any = None
     A packed model already in `folder` is replaced, but only once the new one is complete.
     """
     folder = Path(folder).expanduser()
-    mend(folder)
+    recover(folder)
     if folder.is_dir() and not _may_replace(folder):
         raise FileExistsError(
             f"{folder} holds a checkpoint that bitlinear did not write: save to another folder"

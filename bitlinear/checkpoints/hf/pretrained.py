@@ -64,7 +64,7 @@ class _Loading:
                 self.model.set_submodule(name, layers[first])
 
 
-class PackedLoading(_Loading):
+class LoadPacked(_Loading):
     """Loading a folder in our format."""
 
     def __init__(self, model: Any, manifest: Manifest, files: list[Path]) -> None:
@@ -117,7 +117,7 @@ class PackedLoading(_Loading):
             _stop_expecting(modules[name], "bias")
 
 
-class PackingLoading(_Loading):
+class PackOnLoad(_Loading):
     """Packing a float model one weight at a time. transformers calls `convert` with each."""
 
     def __init__(

@@ -10,7 +10,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from bitlinear.backends.base import Activations
-from bitlinear.checkpoints.hf.pretrained import PackedLoading, PackingLoading
+from bitlinear.checkpoints.hf.pretrained import LoadPacked, PackOnLoad
 from bitlinear.checkpoints.saving import stored_state
 from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, LayerRecord, Manifest
 from bitlinear.fitting import BasesChoice, GroupSizeChoice, check_format
@@ -72,7 +72,7 @@ class BitLinearConfig(QuantizationConfigMixin):
 @register_quantizer(QUANT_METHOD)
 class BitLinearQuantizer(HfQuantizer):
     quantization_config: BitLinearConfig
-    _loading: PackedLoading | PackingLoading | None = None
+    _loading: LoadPacked | PackOnLoad | None = None
 
     @property
     def is_trainable(self) -> bool:
@@ -88,7 +88,7 @@ class BitLinearQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         config = self.quantization_config
         if not self.pre_quantized:
-            self._loading = PackingLoading(
+            self._loading = PackOnLoad(
                 model,
                 Format(config.bases, config.group_size),
                 config.activations or "float",
@@ -100,13 +100,13 @@ class BitLinearQuantizer(HfQuantizer):
             raise ValueError("the checkpoint's quantization_config has no format_version or layers")
         else:
             files = [Path(file) for file in kwargs.get("checkpoint_files") or ()]
-            self._loading = PackedLoading(model, config._manifest, files)
+            self._loading = LoadPacked(model, config._manifest, files)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
-        return isinstance(self._loading, PackingLoading) and self._loading.packs(param_name)
+        return isinstance(self._loading, PackOnLoad) and self._loading.packs(param_name)
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
-        if isinstance(self._loading, PackingLoading) and self._loading.packs(param_name):
+        if isinstance(self._loading, PackOnLoad) and self._loading.packs(param_name):
             return self._loading.bytes_per_weight(param_name)
         return param.element_size()
 

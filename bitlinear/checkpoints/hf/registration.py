@@ -29,29 +29,29 @@ def register_with_transformers() -> None:
         sys.meta_path.insert(0, _RegistryWatcher())
 
 
-def adopt(model: nn.Module) -> None:
+def enable_save_pretrained(model: nn.Module) -> None:
     """Make `save_pretrained` write our format for the transformers models in `model`."""
     if is_transformers_model(model):
         importlib.import_module(_QUANTIZER).attach_quantizer(model)
     else:
         for child in model.children():
-            adopt(child)
+            enable_save_pretrained(child)
 
 
-def adopting(
+def enabling_save_pretrained(
     convert: Callable[Concatenate[nn.Module, _Options], Report],
 ) -> Callable[Concatenate[nn.Module, _Options], Report]:
-    """`convert`, followed by `adopt`. The swapping itself knows nothing of checkpoints."""
+    """`convert`, followed by `enable_save_pretrained`. The swapping itself knows nothing of checkpoints."""
 
     @functools.wraps(convert)
-    def convert_and_adopt(
+    def convert_and_enable(
         model: nn.Module, *args: _Options.args, **kwargs: _Options.kwargs
     ) -> Report:
         report = convert(model, *args, **kwargs)
-        adopt(model)
+        enable_save_pretrained(model)
         return report
 
-    return convert_and_adopt
+    return convert_and_enable
 
 
 def _register() -> None:

@@ -14,7 +14,7 @@ from bitlinear.checkpoints.storage.folders import (
     choose_weights,
     pickled,
 )
-from bitlinear.checkpoints.storage.staging import mend
+from bitlinear.checkpoints.storage.staging import recover
 
 Source = str | os.PathLike[str]
 
@@ -50,7 +50,7 @@ def find_weights(source: Source) -> tuple[Path, Path]:
     """The checkpoint's folder, or its file if that stands alone, and the file to open first."""
     path = locate(source)
     if path.is_dir():
-        mend(path)
+        recover(path)
         return path, path / choose_weights((entry.name for entry in path.iterdir()), path)
     if not path.is_file():
         raise ValueError(f"{path} is neither a file nor a folder")

@@ -33,7 +33,7 @@ def staged(folder: Path, outdated: re.Pattern[str] | None = None) -> Iterator[Pa
     # Inside an existing folder, because that may be a mount point and renames can't cross those.
     home = folder if folder.exists() else folder.parent
     home.mkdir(parents=True, exist_ok=True)
-    mend(home)
+    recover(home)
     for abandoned in _abandoned(home):
         shutil.rmtree(abandoned, ignore_errors=True)
     staging = _new_staging_path(home)
@@ -59,7 +59,7 @@ def weight_files(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name)]
 
 
-def mend(folder: Path) -> None:
+def recover(folder: Path) -> None:
     """If a process was killed while it replaced the model in `folder`, make that whole again."""
     if (folder / CONFIG_NAME).exists():  # it is whole, and may have been written anew since
         return

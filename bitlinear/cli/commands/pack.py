@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bitlinear.checkpoints.packer import carry_over, output_folder, pack_checkpoint
+from bitlinear.checkpoints.packer import copy_auxiliary_files, output_folder, pack_checkpoint
 from bitlinear.checkpoints.saving import write_model
 from bitlinear.checkpoints.storage.staging import weight_files
 from bitlinear.checkpoints.storage.stored import MODEL_DTYPES
@@ -77,7 +77,7 @@ def _pack_calibrated(args: argparse.Namespace) -> Report:
         raise ValueError("--transposed is for unknown architectures, which cannot be calibrated")
     with output_folder(args.source, args.out, args.force) as (source, folder):
         model, _, report = fit_options.convert_calibrated(args, source)
-        report.notes.extend(carry_over(source, folder))
+        report.notes.extend(copy_auxiliary_files(source, folder))
         write_model(model, folder, dtype=MODEL_DTYPES.get(args.dtype))
     return report
 
