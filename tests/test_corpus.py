@@ -103,7 +103,7 @@ def test_what_would_be_misread_is_refused(tmp_path, name, content, message):
 
 def test_only_the_start_of_a_long_text_is_tokenized():
     tiny_models = pytest.importorskip("tiny_models")
-    from bitlinear.evaluation.inputs import text_batches
+    from bitlinear.checkpoints.inputs import text_batches
 
     model, tokenizer, lengths = tiny_models.tiny_model("llama"), tiny_models.byte_tokenizer(), []
 

@@ -59,15 +59,12 @@ def load(
     place = _check_options(device, activations)
     checkpoint = open_checkpoint(source)
     try:
-        model = build_skeleton(checkpoint, dtype)
+        model = _empty_model(checkpoint, dtype)
     except UnknownArchitecture as error:
         raise ValueError(
             f"cannot build the model in {source}: {error}. "
             "Build it yourself and call bitlinear.load_into(model, source)"
         ) from None
-    settings = checkpoint.path / "generation_config.json"
-    if model.can_generate() and settings.is_file():
-        model.generation_config = _generation_config(model, read_json(settings))
     found = _match_packed(model, checkpoint)
     if mesh is None:
         fill(model, found, place, activations)
@@ -110,6 +107,18 @@ def load_into(
     return model
 
 
+def load_as_stored(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None) -> Any:
+    """Float weights stay floats, even if ternary. Packed ones become BitLinear layers."""
+    try:
+        model = _empty_model(checkpoint, dtype)
+    except UnknownArchitecture as error:
+        raise ValueError(
+            f"this needs to run the model in {checkpoint.path}, but cannot build it: {error}"
+        ) from None
+    fill(model, match(model, checkpoint), device, None)
+    return model.eval()
+
+
 def load_tokenizer(source: Source) -> Any:
     """The tokenizer of a folder or hub id, or the one inside a GGUF file."""
     transformers = require("transformers", "loading a tokenizer")
@@ -131,6 +140,15 @@ def load_tokenizer(source: Source) -> Any:
         return transformers.AutoTokenizer.from_pretrained(plain, trust_remote_code=False)
 
 
+def tokenizer_if_any(source: Source) -> Any:
+    try:
+        return load_tokenizer(source)
+    except ValueError as error:
+        if "has no tokenizer" in str(error):
+            return None
+        raise
+
+
 def _check_options(device: Device | None, activations: Activations | None) -> torch.device | None:
     if activations is not None:
         check_choice("activations", activations, Activations)
@@ -142,6 +160,14 @@ def usable_device(device: Device) -> torch.device:
         return torch.empty(0, device=device).device
     except (AssertionError, RuntimeError) as error:
         raise ValueError(f"cannot use the device {device!r}: {error}") from error
+
+
+def _empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
+    model = build_skeleton(checkpoint, dtype)
+    settings = checkpoint.path / "generation_config.json"
+    if model.can_generate() and settings.is_file():
+        model.generation_config = _generation_config(model, read_json(settings))
+    return model
 
 
 def _generation_config(model: Any, fields: dict[str, Any]) -> Any:

@@ -1,25 +1,14 @@
-"""The options that say how to fit a model, and packing with calibration."""
+"""The options that say how to fit a model."""
 
 import argparse
 import math
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, get_args
 
 import torch
 
 from bitlinear.backends.base import Activations
-from bitlinear.checkpoints import open_checkpoint
-from bitlinear.checkpoints.loading import usable_device
-from bitlinear.checkpoints.storage.sources import Source
-from bitlinear.evaluation.inputs import read_batches
-from bitlinear.evaluation.originals import load_as_stored, tokenizer_if_any
 from bitlinear.fitting import BasesChoice, GroupSizeChoice, check_format
-from bitlinear.swap import Report, convert
-from bitlinear.swap.calibrate.sampling import CALIBRATION_WINDOWS
-from bitlinear.swap.report import ReportWarning
 
 
 def add_fit_options(parser: argparse.ArgumentParser) -> None:
@@ -80,38 +69,6 @@ def format_keywords(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names} | {"overrides": overrides}
 
 
-def wants_calibration(args: argparse.Namespace) -> bool:
-    return args.calibration is not None or args.bits is not None
-
-
-def convert_calibrated(
-    args: argparse.Namespace, source: Source | None = None, progress: bool = True
-) -> tuple[Any, Any, Report]:
-    """The converted model in the checkpoint's dtype, its tokenizer if any, and the report."""
-    checkpoint = open_checkpoint(source or args.source)
-    if checkpoint.layers:
-        raise ValueError(
-            f"{args.source} is packed already, and needs neither --calibration nor --bits"
-        )
-    tokenizer = tokenizer_if_any(checkpoint.path)
-    device = usable_device(getattr(args, "device", None) or default_device())
-    home = device if _holds(device, checkpoint.nbytes) else torch.device("cpu")
-    model = load_as_stored(checkpoint, home, None)
-    batches = None
-    if args.calibration is not None:
-        batches = read_batches(args.calibration, model, tokenizer, CALIBRATION_WINDOWS)
-    with _widened_on_cpu(model), warnings.catch_warnings(action="ignore", category=ReportWarning):
-        report = convert(
-            model,
-            **format_keywords(args),
-            calibration=batches,
-            bits=args.bits,
-            device=device,
-            progress=progress,
-        )
-    return model, tokenizer, report
-
-
 def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -160,23 +117,3 @@ def _checked(bases: Any, group_size: Any) -> tuple[BasesChoice, GroupSizeChoice]
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return bases, group_size
-
-
-def _holds(device: torch.device, nbytes: int) -> bool:
-    """Whether a model, its packed layers and the work on one of them fit on `device`."""
-    return device.type != "cuda" or 2 * nbytes < torch.cuda.mem_get_info(device)[0]
-
-
-@contextmanager
-def _widened_on_cpu(model: Any) -> Iterator[None]:
-    """Most CPUs are very slow in 16 bits."""
-    narrow = {
-        name: parameter.dtype
-        for name, parameter in model.named_parameters()
-        if parameter.is_cpu and parameter.dtype in (torch.float16, torch.bfloat16)
-    }
-    for name in narrow:
-        model.get_parameter(name).data = model.get_parameter(name).data.float()
-    yield
-    for name, parameter in model.named_parameters():
-        parameter.data = parameter.data.to(narrow.get(name, parameter.dtype))

@@ -17,11 +17,12 @@ from torch import nn
 from bitlinear.backends.base import Activations
 from bitlinear.benchmark.timing import processor_name
 from bitlinear.checkpoints import load, open_checkpoint
+from bitlinear.checkpoints.inputs import read_batches
+from bitlinear.checkpoints.loading import load_as_stored, tokenizer_if_any
 from bitlinear.checkpoints.storage.stored import dtype_name
 from bitlinear.evaluation import inputs, latency
 from bitlinear.evaluation.accuracy import Accuracy, Reference
 from bitlinear.evaluation.baselines import Int4Linear, int4_layers, unpack_layers
-from bitlinear.evaluation.originals import load_as_stored, tokenizer_if_any
 from bitlinear.evaluation.results import Comparison, LayerError, Result
 from bitlinear.fitting import BasesChoice, GroupSizeChoice, is_ternary, relative_error
 from bitlinear.layer import BitLinear
@@ -127,7 +128,7 @@ class _Comparer:
         if not any(setting.calibrated for setting in self.plan.settings):
             return None
         if (path := self.plan.calibration) is not None:
-            batches = inputs.read_batches(path, self.model, self.tokenizer, CALIBRATION_WINDOWS)
+            batches = read_batches(path, self.model, self.tokenizer, CALIBRATION_WINDOWS)
         else:
             self.plan.announce("Sampling text to calibrate on")
             batches = own_text(self.model)
@@ -142,7 +143,7 @@ class _Comparer:
         origin = str(plan.data)
         if plan.calibration is not None and plan.data.samefile(plan.calibration):
             origin += ", which is also the calibration data and flatters calibrated fits"
-        return inputs.read_batches(plan.data, self.model, self.tokenizer, plan.windows), origin
+        return read_batches(plan.data, self.model, self.tokenizer, plan.windows), origin
 
     def _original(self) -> Result:
         stored_bits = 8 * self.checkpoint.dtype.itemsize

@@ -41,7 +41,7 @@ def enable_save_pretrained(model: nn.Module) -> None:
 def enabling_save_pretrained(
     convert: Callable[Concatenate[nn.Module, _Options], Report],
 ) -> Callable[Concatenate[nn.Module, _Options], Report]:
-    """`convert`, followed by `enable_save_pretrained`. The swapping itself knows nothing of checkpoints."""
+    """`convert`, followed by `enable_save_pretrained`: `swap` knows nothing of checkpoints."""
 
     @functools.wraps(convert)
     def convert_and_enable(

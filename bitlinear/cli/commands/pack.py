@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bitlinear.checkpoints.packer import copy_auxiliary_files, output_folder, pack_checkpoint
-from bitlinear.checkpoints.saving import write_model
+from bitlinear.checkpoints.calibrated import pack_calibrated
+from bitlinear.checkpoints.packer import pack_checkpoint
 from bitlinear.checkpoints.storage.staging import weight_files
 from bitlinear.checkpoints.storage.stored import MODEL_DTYPES
 from bitlinear.cli import fit_options
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with _terminating_like_ctrl_c():
-        report = _pack_calibrated(args) if fit_options.wants_calibration(args) else _pack(args)
+        report = _pack(args)
     size = sum(path.stat().st_size for path in weight_files(args.out.expanduser()))
     write_json(
         args.json, {"source": args.source, "out": str(args.out), "bytes": size} | report.to_dict()
@@ -59,27 +59,19 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _pack(args: argparse.Namespace) -> Report:
-    return pack_checkpoint(
-        args.source,
-        args.out,
-        **fit_options.format_keywords(args),
-        transposed=args.transposed,
-        dtype=MODEL_DTYPES.get(args.dtype),
-        device=args.device or fit_options.default_device(),
-        force=args.force,
-        progress=True,
-    )
-
-
-def _pack_calibrated(args: argparse.Namespace) -> Report:
-    """Calibration runs the model, so this holds all of it in memory."""
+    options = fit_options.format_keywords(args) | {
+        "dtype": MODEL_DTYPES.get(args.dtype),
+        "device": args.device or fit_options.default_device(),
+        "force": args.force,
+        "progress": True,
+    }
+    if args.calibration is None and args.bits is None:
+        return pack_checkpoint(args.source, args.out, transposed=args.transposed, **options)
     if args.transposed:
         raise ValueError("--transposed is for unknown architectures, which cannot be calibrated")
-    with output_folder(args.source, args.out, args.force) as (source, folder):
-        model, _, report = fit_options.convert_calibrated(args, source)
-        report.notes.extend(copy_auxiliary_files(source, folder))
-        write_model(model, folder, dtype=MODEL_DTYPES.get(args.dtype))
-    return report
+    return pack_calibrated(
+        args.source, args.out, calibration=args.calibration, bits=args.bits, **options
+    )
 
 
 @contextmanager
