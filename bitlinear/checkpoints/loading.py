@@ -216,4 +216,4 @@ def _with_ternary_floats(model: nn.Module, found: Match, checkpoint: Checkpoint)
 
 def _packed_layer(packed: PackedTensor) -> StoredLayer:
     record = LayerRecord((packed.shape[0], packed.shape[1]), packed.bases, packed.group_size)
-    return StoredLayer(record, "ternary floats", packed.nbytes, lambda: packed)
+    return StoredLayer(record, "ternary floats", packed.nbytes, packed.to)

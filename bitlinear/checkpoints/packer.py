@@ -160,7 +160,7 @@ def _pack_layers(
             writer.share_layer(name, written[layer])
             continue
         written[layer] = name
-        packed, error = layer.read(), 0.0
+        packed, error = layer.read(device), 0.0
         if formats[name,] != Format():
             weight = packed.to(device).unpack()
             packed = pack(weight, *formats[name,], name=f"{name}.weight")

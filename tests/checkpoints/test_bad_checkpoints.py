@@ -176,8 +176,10 @@ def read_everything(source):
     """Damage may go unnoticed, where it makes another valid file. It may not crash a reader."""
     try:
         checkpoint = open_checkpoint(source)
-        for stored in (*checkpoint.tensors.values(), *checkpoint.layers.values()):
+        for stored in checkpoint.tensors.values():
             stored.read()
+        for layer in checkpoint.layers.values():
+            layer.read(torch.device("cpu"))
         if source.suffix == ".gguf":
             bitlinear.load_tokenizer(source)
     except (ValueError, FileNotFoundError):

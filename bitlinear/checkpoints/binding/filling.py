@@ -96,7 +96,8 @@ def _read_layers(
     for name, layer in trimming(layers.items()):
         module: Any = model.get_submodule(name)
         if layer not in read:
-            read[layer] = layer.read().to(home if module.weight.is_meta else module.weight.device)
+            device = home if module.weight.is_meta else module.weight.device
+            read[layer] = layer.read(device).to(device)
         first = first_names.setdefault(module, name)
         weights[name] = weights.get(first, read[layer])
         if not _same_weight(weights[name], read[layer]):

@@ -106,10 +106,10 @@ class Sharding:
         model.get_input_embeddings().register_forward_pre_hook(partial(_check_same_tokens, mesh))
 
 
-def _read_share(layer: StoredLayer, split: Split) -> PackedTensor:
+def _read_share(layer: StoredLayer, split: Split, device: torch.device) -> PackedTensor:
     if layer.read_share is not None:
         return layer.read_share(split)
-    whole = layer.read()
+    whole = layer.read(device)
     return split._replace(group_size=whole.group_size).of(whole)
 
 

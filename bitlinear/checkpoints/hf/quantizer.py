@@ -76,7 +76,7 @@ class BitLinearQuantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        return True  # adapters and the float parameters
 
     @property
     def is_compileable(self) -> bool:

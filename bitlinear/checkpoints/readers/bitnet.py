@@ -150,10 +150,10 @@ def _take_layer(
         )
     shape = (weight.shape[0] * (4 if is_packed else 1), weight.shape[1])
 
-    read: Callable[[], PackedTensor]
+    read: Callable[[torch.device], PackedTensor]
     nbytes = weight.nbytes
     if online:
-        encoding, read = "master weights", lambda: from_master_weight(weight.read(), name)
+        encoding, read = "master weights", lambda _: from_master_weight(weight.read(), name)
     else:
         scale = _take(tensors, f"{name}.weight_scale")
         if scale.shape not in ((), (1,), (1, 1)) or scale.dtype not in MODEL_DTYPES.values():
@@ -179,7 +179,7 @@ def _take(tensors: dict[str, StoredTensor], key: str) -> StoredTensor:
 
 
 def _read_offline(
-    name: str, weight: StoredTensor, scale: StoredTensor, divides: bool
+    name: str, weight: StoredTensor, scale: StoredTensor, divides: bool, device: torch.device
 ) -> PackedTensor:
     factor = scale.read().float()
     if not factor.isfinite().all():

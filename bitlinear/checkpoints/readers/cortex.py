@@ -176,7 +176,11 @@ def _projection_shape(config: dict[str, Any], name: str) -> tuple[int, int]:
 
 
 def _read_layer(
-    key: str, codes: StoredTensor, scales: StoredTensor, shape: tuple[int, int]
+    key: str,
+    codes: StoredTensor,
+    scales: StoredTensor,
+    shape: tuple[int, int],
+    device: torch.device,
 ) -> PackedTensor:
     with about(key):
         stored, factors = codes.read(), scales.read()

@@ -72,10 +72,12 @@ def layer_tensors(
 
 
 def _read_layer(
-    name: str, record: LayerRecord, codes: StoredTensor, scales: StoredTensor
+    name: str, record: LayerRecord, codes: StoredTensor, scales: StoredTensor, device: torch.device
 ) -> PackedTensor:
     with about(f"layer {name}"):
-        return PackedTensor(codes.read(), scales.read(), record.shape, record.group_size)
+        return PackedTensor(
+            codes.read().to(device), scales.read().to(device), record.shape, record.group_size
+        )
 
 
 def _read_share(name: str, codes: StoredTensor, scales: StoredTensor, split: Split) -> PackedTensor:

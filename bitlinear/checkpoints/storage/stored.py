@@ -1,16 +1,20 @@
 """A checkpoint as its headers describe it. Every reader makes one; values are read on demand."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from bitlinear.checkpoints.storage.manifest import LayerRecord, Manifest
+from bitlinear.checkpoints.storage.manifest import LayerRecord, Manifest, about
+from bitlinear.int8 import Matrix
 from bitlinear.packing import PackedTensor
 from bitlinear.splits import Part, Split
+from bitlinear.transforms import transform_from_description
 
+CPU = torch.device("cpu")
 MODEL_DTYPES = {
     "float16": torch.float16,
     "bfloat16": torch.bfloat16,
@@ -29,15 +33,19 @@ class StoredTensor:
     pieces: Callable[[], Iterable[torch.Tensor]] | None = None
     # Reads that part and no more, where the file's layout allows it.
     part: Callable[[Part], torch.Tensor] | None = None
+    # If the file holds it in a rotated basis: that matrix and its rotation, which `read` folds in.
+    rotated: "tuple[StoredTensor, StoredRotation] | None" = None
 
     @classmethod
     def holding(cls, tensor: torch.Tensor) -> Self:
         return cls(tuple(tensor.shape), tensor.dtype, tensor.nbytes, lambda: tensor)
 
-    def read_as(self, dtype: torch.dtype, name: str) -> torch.Tensor:
-        if dtype == self.dtype or self.pieces is None:
-            return cast(self.read(), dtype, name)
-        return joined((cast(piece, dtype, name) for piece in self.pieces()), self.shape, dtype)
+    def read_as(self, dtype: torch.dtype, name: str, device: torch.device = CPU) -> torch.Tensor:
+        """Where the file allows it, host memory holds one piece at a time."""
+        if self.pieces is None or (dtype == self.dtype and device == CPU):
+            return cast(self.read(), dtype, name).to(device)
+        pieces = (cast(piece.to(device), dtype, name) for piece in self.pieces())
+        return joined(pieces, self.shape, dtype, device)
 
     def read_part(self, part: Part | None) -> torch.Tensor:
         if part is None:
@@ -49,13 +57,36 @@ class StoredTensor:
 
 
 @dataclass(frozen=True, eq=False)
+class StoredRotation:
+    block_size: int
+    signs: StoredTensor  # int8 [in]
+
+    def describe(self) -> dict[str, Any]:
+        """As a LayerRecord's `input_transform`."""
+        return {"kind": "hadamard", "block_size": self.block_size}
+
+    def folded_into(self, stored: StoredTensor) -> StoredTensor:
+        """The float32 matrix that needs no rotation, for a linear layer and an embedding alike."""
+
+        def read() -> torch.Tensor:
+            transform = transform_from_description(self.describe(), stored.shape[1])
+            transform.load_state_dict({"signs": self.signs.read()})
+            return transform.fold_into(stored.read().float())
+
+        return StoredTensor(
+            stored.shape, torch.float32, stored.nbytes, read, rotated=(stored, self)
+        )
+
+
+@dataclass(frozen=True, eq=False)
 class StoredLayer:
-    """A ternary weight. Its scales may turn out coarser than `record` says, once they are read."""
+    """A packed matrix. Its scales may turn out coarser than `record` says, once they are read."""
 
     record: LayerRecord
     encoding: str
     nbytes: int
-    read: Callable[[], PackedTensor]
+    # Takes the device that the matrix is wanted on. A reader may convert there, or ignore it.
+    read: Callable[[torch.device], Matrix]
     read_share: Callable[[Split], PackedTensor] | None = None  # without reading the rest
 
 
@@ -63,7 +94,8 @@ class StoredLayer:
 class Checkpoint:
     format: str
     config: dict[str, Any]  # for transformers, less any quantization_config; empty if there is none
-    tensors: dict[str, StoredTensor]  # all but the ternary weights; a shared one is one object
+    tensors: dict[str, StoredTensor]  # all but the packed matrices; a shared one is one object
+    # By module name. A head that is tied to its embedding needs no entry of its own.
     layers: dict[str, StoredLayer] = field(default_factory=dict)
     # Whether every tensor must find a place in the model. For a format that we translate, one left
     # over means a part of the computation that we would leave out.
@@ -72,6 +104,32 @@ class Checkpoint:
     refusals: list[str] = field(default_factory=list)
     manifest: Manifest | None = None  # if it is in our format
     path: Path = Path()  # the folder, or the file if it stands alone
+    # Settings for transformers' GenerationConfig that the weights' own file gives.
+    generation: dict[str, Any] = field(default_factory=dict)
+    _signs: dict[StoredTensor | int, StoredTensor] = field(default_factory=dict, repr=False)
+
+    def rotate(self, name: str, block_size: int, signs: StoredTensor | None) -> None:
+        """Say that the module `name`, packed or float, holds its weight in a Hadamard basis."""
+        layer, weight = self.layers.get(name), self.tensors.get(f"{name}.weight")
+        shape = layer.record.shape if layer else weight.shape if weight else ()
+        with about(f"the rotation of {name}"):
+            if len(shape) != 2:
+                raise ValueError("there is no such matrix")
+            if (layer and layer.record.input_transform) or (weight and weight.rotated):
+                raise ValueError("its input is transformed already")
+            if signs is not None and signs.shape != shape[1:]:
+                raise ValueError(f"it has {shape[1]} inputs, but the signs are {signs.describe()}")
+            width = shape[1]
+            checked = StoredTensor((width,), torch.int8, width, partial(_signs, name, signs, width))
+            rotation = StoredRotation(block_size, self._signs.setdefault(signs or width, checked))
+            with torch.device("meta"):
+                transform_from_description(rotation.describe(), width)
+        if layer is not None:
+            record = replace(layer.record, input_transform=rotation.describe())
+            self.layers[name] = replace(layer, record=record)
+            self.tensors[f"{name}.input_transform.signs"] = rotation.signs
+        elif weight is not None:
+            self.tensors[f"{name}.weight"] = rotation.folded_into(weight)
 
     @property
     def nbytes(self) -> int:
@@ -108,10 +166,20 @@ def cast(tensor: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
     return result
 
 
+def _signs(name: str, stored: StoredTensor | None, width: int) -> torch.Tensor:
+    signs = torch.ones(width, device=CPU) if stored is None else stored.read()
+    if (signs.abs() != 1).any():
+        raise ValueError(f"the signs of the rotation of {name} must all be +1 or -1")
+    return signs.to(torch.int8)
+
+
 def joined(
-    pieces: Iterable[torch.Tensor], shape: tuple[int, ...], dtype: torch.dtype
+    pieces: Iterable[torch.Tensor],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device = CPU,
 ) -> torch.Tensor:
-    whole, start = torch.empty(shape, dtype=dtype, device="cpu"), 0
+    whole, start = torch.empty(shape, dtype=dtype, device=device), 0
     for piece in pieces:
         whole.view(-1)[start : start + piece.numel()] = piece.flatten()
         start += piece.numel()

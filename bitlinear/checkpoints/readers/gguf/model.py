@@ -11,7 +11,7 @@ from bitlinear.checkpoints.readers.gguf.tensors import TensorReader, Unsupported
 from bitlinear.checkpoints.readers.llama_family import complete_config
 from bitlinear.checkpoints.storage.gguf_file import GgufFile
 from bitlinear.checkpoints.storage.manifest import about
-from bitlinear.checkpoints.storage.stored import Checkpoint, StoredLayer, StoredTensor
+from bitlinear.checkpoints.storage.stored import CPU, Checkpoint, StoredLayer, StoredTensor
 from bitlinear.packing import PackedTensor
 from bitlinear.text import some_of
 
@@ -129,7 +129,7 @@ def _as_floats(item: Stored) -> StoredTensor:
         return item
     # Each value is a scale or zero, so the scales' dtype holds it exactly.
     dtype = torch.float32 if item.record.group_size == "matrix" else torch.float16
-    return StoredTensor(item.record.shape, dtype, item.nbytes, lambda: item.read().unpack(dtype))
+    return StoredTensor(item.record.shape, dtype, item.nbytes, lambda: item.read(CPU).unpack(dtype))
 
 
 def _scaled(name: str, item: Stored, scale: StoredTensor) -> Stored:
@@ -144,8 +144,8 @@ def _scaled(name: str, item: Stored, scale: StoredTensor) -> Stored:
             lambda: item.read().float() * scale.read().float(),
         )
 
-    def read() -> PackedTensor:
-        packed = item.read()
+    def read(device: torch.device) -> PackedTensor:
+        packed = item.read(device)
         scales = packed.scales.float() * scale.read().float()
         with about(name):
             return PackedTensor(packed.data, scales, packed.shape, packed.group_size)
@@ -168,8 +168,8 @@ def _without_interleaving(name: str, item: Stored, heads: int, head_dim: int) ->
     if isinstance(item, StoredTensor):
         return StoredTensor(item.shape, item.dtype, item.nbytes, lambda: reorder(item.read(), 0))
 
-    def read() -> PackedTensor:
-        packed = item.read()
+    def read(device: torch.device) -> PackedTensor:
+        packed = item.read(device)
         scales = packed.scales if packed.group_size == "matrix" else reorder(packed.scales, 1)
         return PackedTensor(reorder(packed.data, 1), scales, packed.shape, packed.group_size)
 

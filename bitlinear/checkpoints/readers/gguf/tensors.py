@@ -130,7 +130,9 @@ def _row_ranges(path: Path, info: TensorInfo, nbytes: int) -> Iterator[tuple[sli
         yield rows, read_bytes(path, info.offset + rows.start * row_bytes, size).view(-1, row_bytes)
 
 
-def _read_blocks(path: Path, info: TensorInfo, block: BlockType) -> PackedTensor:
+def _read_blocks(
+    path: Path, info: TensorInfo, block: BlockType, device: torch.device
+) -> PackedTensor:
     out_features, in_features = info.shape
     data = torch.empty(codes_shape(1, info.shape), dtype=torch.uint8, device="cpu")
     scales = data.new_empty((1, out_features, in_features // block.values), dtype=torch.float16)
@@ -142,7 +144,7 @@ def _read_blocks(path: Path, info: TensorInfo, block: BlockType) -> PackedTensor
         return coarsen(PackedTensor(data, scales, info.shape, block.values))
 
 
-def _read_i2_s(path: Path, info: TensorInfo) -> PackedTensor:
+def _read_i2_s(path: Path, info: TensorInfo, device: torch.device) -> PackedTensor:
     size = info.size // TRITS_PER_BYTE
     scale = tensor_at(path, info.offset + size, torch.float32, (1, 1, 1)).read()
     with about(info.name):
