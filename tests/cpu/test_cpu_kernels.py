@@ -16,7 +16,7 @@ from bitlinear.backends.base import Problem
 from bitlinear.backends.cpu import instruction_sets
 
 pytest.importorskip("numba")
-from bitlinear.backends.cpu import blocked, product, streaming
+from bitlinear.backends.cpu.linear import blocked, product, streaming
 
 ACTIVATIONS = ["float", "int8"]
 
@@ -183,7 +183,7 @@ def test_nothing_is_touched_past_the_end_of_a_tensor(kernel, activations, dtype,
 
 
 def test_a_forced_instruction_set_is_all_that_the_code_uses(isa):
-    from bitlinear.backends.cpu import compiler
+    from bitlinear.backends.cpu.linear import compiler
 
     problem = Problem(4, 64, 1, "row", "int8", torch.float32, torch.float32, None)
     worker = streaming.make_worker(product._choose_variant(problem, isa))

@@ -16,7 +16,7 @@ from bitlinear.backends.base import BackendUnavailable
 from bitlinear.backends.cpu import instruction_sets
 
 numba = pytest.importorskip("numba")
-from bitlinear.backends.cpu import compiler, product  # noqa: E402
+from bitlinear.backends.cpu.linear import compiler, product  # noqa: E402
 
 CPU = torch.device("cpu")
 
@@ -112,7 +112,7 @@ COUNT_CACHE_HITS = """
 import sys
 from bitlinear.backends import cpu
 assert "numba" not in sys.modules
-from bitlinear.backends.cpu import compiler, streaming
+from bitlinear.backends.cpu.linear import compiler, streaming
 kernel = compiler.compile_kernel(streaming.make_worker, len(compiler.VARIANTS) - 1)
 print(kernel.compiled.cache_hits)
 """
@@ -122,7 +122,7 @@ print(kernel.compiled.cache_hits)
 def test_a_read_only_package_caches_elsewhere_until_a_source_changes(tmp_path):
     ignored = shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(bitlinear.__file__).parent, tmp_path / "bitlinear", ignore=ignored)
-    package = tmp_path / "bitlinear/backends/cpu"
+    package = tmp_path / "bitlinear/backends/cpu/linear"
     (package / "__pycache__").touch()  # unlike permissions, a file in the way also stops root
     environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path / "cache")}
     environment.pop("NUMBA_CACHE_DIR", None)

@@ -34,6 +34,6 @@ def describe(device: torch.device) -> dict[str, str]:
 
 def prepare(problem: Problem, device: torch.device, may_unpack: bool) -> Product:
     """Never unpacks: where measured, torch's matmul alone is slower than the blocked kernel."""
-    from bitlinear.backends.cpu.product import CpuProduct
+    from bitlinear.backends.cpu.linear.product import CpuProduct
 
     return CpuProduct(problem, instruction_sets.chosen()).run

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 
 from bitlinear.backends.base import Problem
-from bitlinear.backends.cpu import blocked, streaming, threads
-from bitlinear.backends.cpu.arithmetic import BLOCK, Bfloat16, Float32, Int8
-from bitlinear.backends.cpu.compiler import VARIANTS, compile_kernel
+from bitlinear.backends.cpu import threads
 from bitlinear.backends.cpu.instruction_sets import InstructionSet
-from bitlinear.backends.cpu.job import CACHE_LINE, JOB_STRUCT, Plan, make_plan, whole_lines
+from bitlinear.backends.cpu.linear import blocked, streaming
+from bitlinear.backends.cpu.linear.arithmetic import BLOCK, Bfloat16, Float32, Int8
+from bitlinear.backends.cpu.linear.compiler import VARIANTS, compile_kernel
+from bitlinear.backends.cpu.linear.job import CACHE_LINE, JOB_STRUCT, Plan, make_plan, whole_lines
 from bitlinear.packing import ceil_div, row_slices
 
 _JOB_BYTES = whole_lines(JOB_STRUCT.size)

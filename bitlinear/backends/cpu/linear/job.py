@@ -4,8 +4,8 @@ import struct
 from typing import Any, NamedTuple
 
 from bitlinear.backends.base import Problem
-from bitlinear.backends.cpu.arithmetic import BLOCK, BLOCK_BYTES
-from bitlinear.backends.cpu.floats import DTYPE_CODES
+from bitlinear.backends.cpu.codegen.floats import DTYPE_CODES
+from bitlinear.backends.cpu.linear.arithmetic import BLOCK, BLOCK_BYTES
 from bitlinear.packing import TRITS_PER_BYTE, ceil_div
 
 # Work is dealt out in strips of this many output features: a multiple of every tile's width.

@@ -13,8 +13,17 @@ and the activations are arranged in that order once a call.
 from collections.abc import Iterator
 
 from bitlinear.backends.base import INT8_FLOOR, INT8_LIMIT
-from bitlinear.backends.cpu import floats
-from bitlinear.backends.cpu.emitter import F32, I8, I16, I32, Emitter, Value, Variable, Vector
+from bitlinear.backends.cpu.codegen import floats
+from bitlinear.backends.cpu.codegen.emitter import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Emitter,
+    Value,
+    Variable,
+    Vector,
+)
 from bitlinear.backends.cpu.instruction_sets import InstructionSet
 from bitlinear.packing import GROUP_MULTIPLE, TRITS_PER_BYTE
 

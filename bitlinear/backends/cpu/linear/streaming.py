@@ -1,11 +1,11 @@
 """The kernel for a few rows. It is bound by memory, so weights are decoded in registers and used
 once. Lanes run along the inputs, and are summed at the end of each output."""
 
-from bitlinear.backends.cpu.arithmetic import BLOCK, BLOCK_BYTES, Arithmetic
-from bitlinear.backends.cpu.compiler import Worker, vector_code
-from bitlinear.backends.cpu.emitter import F32, I64, Emitter, Value, Variable
-from bitlinear.backends.cpu.job import STRIP, Job
-from bitlinear.backends.cpu.steps import (
+from bitlinear.backends.cpu.codegen.emitter import F32, I64, Emitter, Value, Variable
+from bitlinear.backends.cpu.linear.arithmetic import BLOCK, BLOCK_BYTES, Arithmetic
+from bitlinear.backends.cpu.linear.compiler import Worker, vector_code
+from bitlinear.backends.cpu.linear.job import STRIP, Job
+from bitlinear.backends.cpu.linear.steps import (
     base_bytes,
     claim_desk,
     claim_share,

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from bitlinear.backends.cpu import floats
-from bitlinear.backends.cpu.arithmetic import BLOCK, BLOCK_BYTES, Arithmetic
-from bitlinear.backends.cpu.compiler import vector_code
-from bitlinear.backends.cpu.emitter import F32, I64, Emitter, Value, Variable, Vector
-from bitlinear.backends.cpu.job import STRIP, Job
+from bitlinear.backends.cpu.codegen import floats
+from bitlinear.backends.cpu.codegen.emitter import F32, I64, Emitter, Value, Variable, Vector
+from bitlinear.backends.cpu.linear.arithmetic import BLOCK, BLOCK_BYTES, Arithmetic
+from bitlinear.backends.cpu.linear.compiler import vector_code
+from bitlinear.backends.cpu.linear.job import STRIP, Job
 
 
 @vector_code

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bitlinear.backends.cpu.emitter import F32, I16, I32, Emitter, Value, Vector
+from bitlinear.backends.cpu.codegen.emitter import F32, I16, I32, Emitter, Value, Vector
 
 MAGNITUDE = 0x7FFFFFFF
 INFINITY = 0x7F800000

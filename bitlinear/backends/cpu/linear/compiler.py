@@ -17,11 +17,11 @@ from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 from bitlinear.backends.base import BackendUnavailable
-from bitlinear.backends.cpu.arithmetic import Bfloat16, Float32, Int8
-from bitlinear.backends.cpu.disk_cache import CheckedCache
-from bitlinear.backends.cpu.emitter import I64, Emitter, Value
+from bitlinear.backends.cpu.codegen.disk_cache import CheckedCache
+from bitlinear.backends.cpu.codegen.emitter import I64, Emitter, Value
 from bitlinear.backends.cpu.instruction_sets import INSTRUCTION_SETS, InstructionSet
-from bitlinear.backends.cpu.job import JOB_FIELDS, Job
+from bitlinear.backends.cpu.linear.arithmetic import Bfloat16, Float32, Int8
+from bitlinear.backends.cpu.linear.job import JOB_FIELDS, Job
 from bitlinear.backends.cpu.threads import Kernel
 
 # All that a kernel is specialised on. Kernels name theirs by index: Numba can cache a closure over
@@ -117,6 +117,6 @@ def _compile(worker: Worker, cached: bool) -> Kernel:
 def _fingerprint() -> str:
     """Of the kernels' sources and the CPU, so that machines can share a cache folder."""
     digest = hashlib.sha256(binding.get_host_cpu_name().encode())
-    for source in sorted(Path(__file__).parent.glob("*.py")):
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:12]

@@ -8,11 +8,11 @@ word of them is broadcast.
 
 from collections.abc import Iterable
 
-from bitlinear.backends.cpu.arithmetic import BLOCK, BLOCK_BYTES, Arithmetic, Float32
-from bitlinear.backends.cpu.compiler import VARIANTS, Worker, vector_code
-from bitlinear.backends.cpu.emitter import F32, I32, Emitter, Value, Variable, Vector
-from bitlinear.backends.cpu.job import STRIP, Job
-from bitlinear.backends.cpu.steps import (
+from bitlinear.backends.cpu.codegen.emitter import F32, I32, Emitter, Value, Variable, Vector
+from bitlinear.backends.cpu.linear.arithmetic import BLOCK, BLOCK_BYTES, Arithmetic, Float32
+from bitlinear.backends.cpu.linear.compiler import VARIANTS, Worker, vector_code
+from bitlinear.backends.cpu.linear.job import STRIP, Job
+from bitlinear.backends.cpu.linear.steps import (
     base_bytes,
     claim_desk,
     claim_share,

@@ -1,0 +1,1 @@
+"""Writing LLVM vector code from Python, compiling it and caching it."""

@@ -1,0 +1,1 @@
+"""The GEMV and GEMM behind `BitLinear.forward`: one build for every shape and format."""
