@@ -67,10 +67,10 @@ def test_matches_float64(
 
 @pytest.mark.parametrize("activations", ACTIVATIONS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_row_counts_around_panels_bands_and_slices(isa, activations, dtype, monkeypatch):
+def test_row_counts_around_panels_tiles_and_slices(isa, activations, dtype, monkeypatch):
     case = random_case(50, 200, 2, 128, activations, bias_dtype=dtype)
     layer = case.layer("fused")
-    for rows in (*range(1, 19), 31, 32, 33, 49, blocked.BAND, blocked.BAND + 1, 1100):
+    for rows in (*range(1, 19), 31, 32, 33, 49, blocked.TILE_M, blocked.TILE_M + 1, 1100):
         x = case.input(rows, dtype=dtype)
         case.check(x, layer(x))
     whole = layer(x)

@@ -39,12 +39,12 @@ def call(request):
 
 def test_results_do_not_depend_on_the_thread_count(call, pool, monkeypatch):
     layer, x, expected = call
-    teams, run = [], threads.run
-    monkeypatch.setattr(threads, "run", lambda *args: (teams.append(args[-1]), run(*args)))
+    counts, run = [], threads.run
+    monkeypatch.setattr(threads, "run", lambda *args: (counts.append(args[-1]), run(*args)))
     for count in (1, 2, 3, 7):
         torch.set_num_threads(count)
         assert torch.equal(layer(x), expected)
-        assert teams[-1] == count
+        assert counts[-1] == count
 
 
 def test_python_threads_can_share_a_layer(call, pool):

@@ -58,23 +58,23 @@ def pool_name() -> str:
     return "a Python thread pool" if _openmp is None else "torch's OpenMP pool"
 
 
-def team_size(dots: int) -> int:
-    """One thread or all of torch's: OpenMP would end the threads that a smaller team leaves out."""
+def threads_for(dots: int) -> int:
+    """One thread or all of torch's: OpenMP would end those that a smaller count leaves out."""
     if dots < (_MIN_PYTHON_POOL_DOTS if _openmp is None else _MIN_OPENMP_DOTS):
         return 1
     return torch.get_num_threads()
 
 
-def run(kernel: Kernel, job: int, team: int) -> None:
-    """Call `kernel(job)` on up to `team` threads at once. ctypes releases the GIL meanwhile."""
-    if team == 1:
+def run(kernel: Kernel, job: int, num_threads: int) -> None:
+    """Call `kernel(job)` on up to `num_threads` threads at once, without the GIL."""
+    if num_threads == 1:
         kernel(job)
     elif _openmp is not None:
-        _openmp(kernel, job, team, 0)
+        _openmp(kernel, job, num_threads, 0)
     else:
         helpers = []
         try:
-            for _ in range(team - 1):
+            for _ in range(num_threads - 1):
                 helpers.append(_python_pool.submit(kernel, job))
             kernel(job)
         finally:

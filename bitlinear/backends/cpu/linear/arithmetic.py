@@ -41,7 +41,7 @@ class Float32:
     per_word = 1
     # The longest run of dot products into one partial sum. Short runs keep rounding error small.
     max_steps = 128
-    # What a zero trit decodes to. Its share of a partial sum has to be taken off again.
+    # What a zero trit dequantizes to. Its share of a partial sum has to be taken off again.
     zero_point = 0
 
     def __init__(self, isa: InstructionSet) -> None:
@@ -50,7 +50,7 @@ class Float32:
         self.partial_type = self.floats
         self.block_words = BLOCK // self.per_word
 
-    def decode(self, e: Emitter, address: Value) -> Iterator[Value]:
+    def dequantize(self, e: Emitter, address: Value) -> Iterator[Value]:
         """The weights of the block whose codes are at `address`, as vectors of words."""
         codes = e.load(address, Vector(I32, 4)).shuffle(lane % 4 for lane in range(self.lanes))
         codes = self._recode(codes)
@@ -109,7 +109,7 @@ class Bfloat16(Float32):
 
 
 class Int8(Float32):
-    """x86 multiplies unsigned by signed bytes, so a trit `t` decodes to `1 - t`."""
+    """x86 multiplies unsigned by signed bytes, so a trit `t` dequantizes to `1 - t`."""
 
     per_word = 4
     zero_point = 0x01010101

@@ -1,5 +1,5 @@
-"""The kernel for many rows. It is bound by arithmetic, so weights are decoded into cache a piece at
-a time and used for many rows.
+"""Blocked GEMM, for many rows. Bound by arithmetic, so weights are dequantized into cache a K tile
+at a time and used for many rows.
 
 Lanes run along the rows. A first pass transposes the input into panels: `[words, lanes]` for
 `lanes` rows, followed by those rows' divisors. The weights then need no transposing, since each
@@ -11,29 +11,29 @@ from collections.abc import Iterable
 from bitlinear.backends.cpu.codegen.emitter import F32, I32, Emitter, Value, Variable, Vector
 from bitlinear.backends.cpu.linear.arithmetic import BLOCK, BLOCK_BYTES, Arithmetic, Float32
 from bitlinear.backends.cpu.linear.compiler import VARIANTS, Worker, vector_code
-from bitlinear.backends.cpu.linear.job import STRIP, Job
+from bitlinear.backends.cpu.linear.job import TILE_N, Job
 from bitlinear.backends.cpu.linear.steps import (
     base_bytes,
-    claim_desk,
-    claim_share,
+    claim_scratch,
+    claim_task,
     locate_codes,
     read_row,
-    read_strip,
+    read_tile,
     write_row,
 )
 from bitlinear.packing import MAX_BASES
 
-# Rows that share one decoding of the weights.
-BAND = 512
+# Rows that share one dequantization of the weights.
+TILE_M = 512
 _MAX_LANES = 16
 
-# The desk starts with a span's decoded weights, [STRIP, max_steps] words; then, in float32, their
-# scales [STRIP], the totals [panels, STRIP, lanes], and one panel's totals as [lanes, STRIP].
+# The scratch starts with a span's weights, [TILE_N, max_steps] words; then, in float32, their
+# scales [TILE_N], the totals [panels, TILE_N, lanes], and one panel's totals as [lanes, TILE_N].
 _WEIGHT_ROW_BYTES = Float32.max_steps * 4
-_FACTORS_AT = STRIP * _WEIGHT_ROW_BYTES
-_TOTALS_AT = _FACTORS_AT + STRIP * 4
-_RESULTS_AT = _TOTALS_AT + BAND * STRIP * 4
-DESK_BYTES = _RESULTS_AT + _MAX_LANES * STRIP * 4
+_FACTORS_AT = TILE_N * _WEIGHT_ROW_BYTES
+_TOTALS_AT = _FACTORS_AT + TILE_N * 4
+_RESULTS_AT = _TOTALS_AT + TILE_M * TILE_N * 4
+SCRATCH_BYTES = _RESULTS_AT + _MAX_LANES * TILE_N * 4
 
 
 def panel_bytes(math: Arithmetic, blocks: int) -> int:
@@ -44,10 +44,10 @@ def make_panel_worker(variant: int) -> Worker:
     lanes, block_words = VARIANTS[variant].lanes, VARIANTS[variant].block_words
 
     def fill_panels(job: Job) -> None:
-        inputs, input_bytes = claim_desk(variant, job) + job.rows_at, job.blocks * BLOCK * 4
+        inputs, input_bytes = claim_scratch(variant, job) + job.rows_at, job.blocks * BLOCK * 4
         words = job.blocks * block_words
         while True:
-            index = claim_share(variant, job)
+            index = claim_task(variant, job)
             if index * lanes >= job.rows:
                 return
             panel = job.panels + index * (words + 1) * lanes * 4
@@ -68,132 +68,132 @@ def make_worker(variant: int) -> Worker:
     span_blocks = math.max_steps // block_words
 
     def multiply(job: Job) -> None:
-        desk = claim_desk(variant, job)
-        strips = (job.out_features + STRIP - 1) // STRIP
-        tasks = strips * ((job.rows + BAND - 1) // BAND)
+        scratch = claim_scratch(variant, job)
+        n_tiles = (job.out_features + TILE_N - 1) // TILE_N
+        tiles = n_tiles * ((job.rows + TILE_M - 1) // TILE_M)
         divisors_at = job.blocks * block_words * lanes * 4
         stride = divisors_at + lanes * 4
-        # Float bases are summed as they are decoded. Other scales apply to a span's sums.
+        # Float bases are summed as they are dequantized. Other scales apply to a span's sums.
         summed = is_float and job.bases > 1
         passes = 1 if summed else job.bases
         group_blocks = job.blocks if summed else job.group_blocks
         while True:
-            share = claim_share(variant, job)
-            if share >= job.shares:
+            task = claim_task(variant, job)
+            if task >= job.tasks:
                 return
-            for task in range(share * tasks // job.shares, (share + 1) * tasks // job.shares):
-                top, first = task // strips * BAND, task % strips * STRIP
-                rows, count = min(BAND, job.rows - top), min(STRIP, job.out_features - first)
-                band = job.panels + top // lanes * stride
+            for tile in range(task * tiles // job.tasks, (task + 1) * tiles // job.tasks):
+                top, first = tile // n_tiles * TILE_M, tile % n_tiles * TILE_N
+                rows, count = min(TILE_M, job.rows - top), min(TILE_N, job.out_features - first)
+                m_tile = job.panels + top // lanes * stride
                 panels = (rows + lanes - 1) // lanes
-                read_strip(variant, job, desk, first, count)
-                codes = locate_codes(variant, job, desk, first, count)
-                _clear_totals(variant, job, desk, panels)
+                read_tile(variant, job, scratch, first, count)
+                codes = locate_codes(variant, job, scratch, first, count)
+                _clear_totals(variant, job, scratch, panels)
                 for base in range(passes):
                     start = 0
                     while start < job.blocks:
                         group_end = (start // group_blocks + 1) * group_blocks
                         stop = min(start + span_blocks, group_end, job.blocks)
                         if summed:
-                            _decode_summed(variant, job, desk, codes, start, stop)
+                            _dequantize_summed(variant, job, scratch, codes, start, stop)
                         else:
-                            _decode_base(variant, job, desk, codes, base, start, stop)
-                        _multiply_span(variant, job, desk, band, stride, panels, start, stop)
+                            _dequantize_base(variant, job, scratch, codes, base, start, stop)
+                        _multiply_span(variant, job, scratch, m_tile, stride, panels, start, stop)
                         start = stop
                 for panel in range(panels):
                     for feature in range(0, count, lanes):
-                        source = desk + _TOTALS_AT + (panel * STRIP + feature) * lanes * 4
-                        target = desk + _RESULTS_AT + feature * 4
-                        _transpose(variant, job, target, STRIP * 4, source, lanes * 4)
+                        source = scratch + _TOTALS_AT + (panel * TILE_N + feature) * lanes * 4
+                        target = scratch + _RESULTS_AT + feature * 4
+                        _transpose(variant, job, target, TILE_N * 4, source, lanes * 4)
                     for lane in range(min(lanes, rows - panel * lanes)):
                         row = top + panel * lanes + lane
-                        totals = desk + _RESULTS_AT + lane * STRIP * 4
-                        divisor = band + panel * stride + divisors_at + lane * 4
-                        write_row(variant, job, desk, row, first, count, totals, divisor)
+                        totals = scratch + _RESULTS_AT + lane * TILE_N * 4
+                        divisor = m_tile + panel * stride + divisors_at + lane * 4
+                        write_row(variant, job, scratch, row, first, count, totals, divisor)
 
     return multiply
 
 
 @vector_code
-def _clear_totals(e: Emitter, math: Arithmetic, job: Job, desk: Value, panels: Value) -> None:
-    for index in e.range(0, panels * STRIP):
-        e.store(desk + _TOTALS_AT + index * math.lanes * 4, e.constant(math.floats, 0.0))
+def _clear_totals(e: Emitter, math: Arithmetic, job: Job, scratch: Value, panels: Value) -> None:
+    for index in e.range(0, panels * TILE_N):
+        e.store(scratch + _TOTALS_AT + index * math.lanes * 4, e.constant(math.floats, 0.0))
 
 
 @vector_code
-def _decode_base(
+def _dequantize_base(
     e: Emitter,
     math: Arithmetic,
     job: Job,
-    desk: Value,
-    strip_codes: Value,
+    scratch: Value,
+    tile_codes: Value,
     base: Value,
     start: Value,
     stop: Value,
 ) -> None:
-    """Decode the trits of one base, for blocks that lie in one group."""
-    codes = strip_codes + base * base_bytes(e, job, desk, strip_codes)
-    scales = desk + job.scales_at + base * job.scale_base_bytes + start // job.group_blocks * 4
-    for feature in e.range(0, STRIP):
+    """Dequantize the trits of one base, for blocks that lie in one group."""
+    codes = tile_codes + base * base_bytes(e, job, scratch, tile_codes)
+    scales = scratch + job.scales_at + base * job.scale_base_bytes + start // job.group_blocks * 4
+    for feature in e.range(0, TILE_N):
         scale = e.load(scales + feature * job.scale_stride * 4, F32)
-        e.store(desk + _FACTORS_AT + feature * 4, scale)
+        e.store(scratch + _FACTORS_AT + feature * 4, scale)
         for block in e.range(start, stop):
-            visited = start * STRIP + feature * (stop - start) + block - start
-            _prefetch_next_strip(e, job, codes, visited)
-            weights = math.decode(e, codes + feature * job.row_bytes + block * BLOCK_BYTES)
-            _store_weights(e, math, desk, feature, block - start, weights)
+            visited = start * TILE_N + feature * (stop - start) + block - start
+            _prefetch_next_tile(e, job, codes, visited)
+            weights = math.dequantize(e, codes + feature * job.row_bytes + block * BLOCK_BYTES)
+            _store_weights(e, math, scratch, feature, block - start, weights)
 
 
 @vector_code
-def _decode_summed(
+def _dequantize_summed(
     e: Emitter,
     math: Arithmetic,
     job: Job,
-    desk: Value,
-    strip_codes: Value,
+    scratch: Value,
+    tile_codes: Value,
     start: Value,
     stop: Value,
 ) -> None:
-    """Decode the scaled sum of all bases."""
-    wide, base_stride = Float32(math.isa), base_bytes(e, job, desk, strip_codes)
+    """Dequantize the scaled sum of all bases."""
+    wide, base_stride = Float32(math.isa), base_bytes(e, job, scratch, tile_codes)
 
     def sum_bases(bases: int, feature: Value, block: Value) -> list[Value]:
         sums = [e.constant(math.floats, 0.0)] * (BLOCK // math.lanes)
         scale_index = feature * job.scale_stride + block // job.group_blocks
         for base in range(bases):
-            codes = strip_codes + base * base_stride
-            _prefetch_next_strip(e, job, codes, block * STRIP + feature)
-            trits = wide.decode(e, codes + feature * job.row_bytes + block * BLOCK_BYTES)
-            scales = desk + job.scales_at + base * job.scale_base_bytes
+            codes = tile_codes + base * base_stride
+            _prefetch_next_tile(e, job, codes, block * TILE_N + feature)
+            trits = wide.dequantize(e, codes + feature * job.row_bytes + block * BLOCK_BYTES)
+            scales = scratch + job.scales_at + base * job.scale_base_bytes
             scale = e.load(scales + scale_index * 4, F32)
             pairs = zip(trits, sums, strict=True)
             sums = [e.multiply_add(vector.bitcast(F32), scale, total) for vector, total in pairs]
         return sums
 
-    e.store(desk + _FACTORS_AT, e.constant(Vector(F32, STRIP), 1.0))
+    e.store(scratch + _FACTORS_AT, e.constant(Vector(F32, TILE_N), 1.0))
     for bases in range(2, MAX_BASES + 1):
         with e.when(job.bases.equals(bases)):
             for block in e.range(start, stop):
-                for feature in e.range(0, STRIP):
+                for feature in e.range(0, TILE_N):
                     weights = math.from_floats(e, sum_bases(bases, feature, block))
-                    _store_weights(e, math, desk, feature, block - start, weights)
+                    _store_weights(e, math, scratch, feature, block - start, weights)
 
 
-def _prefetch_next_strip(e: Emitter, job: Job, codes: Value, visited: Value) -> None:
+def _prefetch_next_tile(e: Emitter, job: Job, codes: Value, visited: Value) -> None:
     """A span is a sliver of each row, an order that the hardware cannot foresee. So each block
-    decoded, with `visited` before it, asks for the next block in memory of the next strip."""
-    e.prefetch(codes + STRIP * job.row_bytes + visited * BLOCK_BYTES)
+    dequantized, with `visited` before it, asks for the next block in memory of the next N tile."""
+    e.prefetch(codes + TILE_N * job.row_bytes + visited * BLOCK_BYTES)
 
 
 def _store_weights(
     e: Emitter,
     math: Arithmetic,
-    desk: Value,
+    scratch: Value,
     feature: Value,
     block: Value,
     weights: Iterable[Value],
 ) -> None:
-    target = desk + feature * _WEIGHT_ROW_BYTES + block * math.block_words * 4
+    target = scratch + feature * _WEIGHT_ROW_BYTES + block * math.block_words * 4
     for index, vector in enumerate(weights):
         e.store(target + index * math.lanes * 4, vector)
 
@@ -203,26 +203,26 @@ def _multiply_span(
     e: Emitter,
     math: Arithmetic,
     job: Job,
-    desk: Value,
-    band: Value,
+    scratch: Value,
+    m_tile: Value,
     stride: Value,
     panels: Value,
     start: Value,
     stop: Value,
 ) -> None:
-    """Add the decoded span's products to the totals, two panels at a time."""
+    """Add the dequantized span's products to the totals, two panels at a time."""
     steps = (stop - start) * math.block_words
-    inputs = band + start * math.block_words * math.lanes * 4
+    inputs = m_tile + start * math.block_words * math.lanes * 4
     for panel in e.range(0, panels - 1, 2):
-        _multiply_panels(e, math, desk, inputs, stride, [panel, panel + 1], steps)
+        _multiply_panels(e, math, scratch, inputs, stride, [panel, panel + 1], steps)
     with e.when(panels & 1 > 0):
-        _multiply_panels(e, math, desk, inputs, stride, [panels - 1], steps)
+        _multiply_panels(e, math, scratch, inputs, stride, [panels - 1], steps)
 
 
 def _multiply_panels(
     e: Emitter,
     math: Arithmetic,
-    desk: Value,
+    scratch: Value,
     inputs: Value,
     stride: Value,
     panels: list[Value],
@@ -244,23 +244,23 @@ def _multiply_panels(
                 for vector in vectors:
                     part = math.dot(e, part, vector.like(math.zero_point), vector)
                 offset.value += part
-    for first in e.range(0, STRIP, tile):
+    for first in e.range(0, TILE_N, tile):
         partials = [[Variable(offset.value * -1) for offset in offsets] for _ in range(tile)]
-        # The band outgrows L2, so each tile fetches a part of one of the next two panels.
+        # The M tile outgrows L2, so each tile fetches a part of one of the next two panels.
         upcoming = inputs + (panels[-1] + 1 + (first // tile & 1)) * stride
         for step in e.range(0, steps):
             if len(panels) == 2:
                 part = first // (2 * tile) * steps + step
-                e.prefetch(upcoming + part * (vector_bytes * 2 * tile // STRIP))
+                e.prefetch(upcoming + part * (vector_bytes * 2 * tile // TILE_N))
             vectors = load_inputs(step)
             for index, sums in enumerate(partials):
-                word = e.load(desk + (first + index) * _WEIGHT_ROW_BYTES + step * 4, I32)
+                word = e.load(scratch + (first + index) * _WEIGHT_ROW_BYTES + step * 4, I32)
                 for partial, vector in zip(sums, vectors, strict=True):
                     partial.value = math.dot(e, partial.value, vector.like(word), vector)
         for index, sums in enumerate(partials):
-            factor = e.load(desk + _FACTORS_AT + (first + index) * 4, F32)
+            factor = e.load(scratch + _FACTORS_AT + (first + index) * 4, F32)
             for partial, panel in zip(sums, panels, strict=True):
-                total = desk + _TOTALS_AT + (panel * STRIP + first + index) * vector_bytes
+                total = scratch + _TOTALS_AT + (panel * TILE_N + first + index) * vector_bytes
                 part = math.to_floats(e, partial.value)
                 e.store(total, e.multiply_add(part, factor, e.load(total, math.floats)))
 

@@ -8,8 +8,8 @@ from bitlinear.backends.cpu.codegen.floats import DTYPE_CODES
 from bitlinear.backends.cpu.linear.arithmetic import BLOCK, BLOCK_BYTES
 from bitlinear.packing import TRITS_PER_BYTE, ceil_div
 
-# Work is dealt out in strips of this many output features: a multiple of every tile's width.
-STRIP = 48
+# The output features of an N tile: a multiple of every register tile's width.
+TILE_N = 48
 CACHE_LINE = 64
 
 
@@ -26,34 +26,34 @@ class Plan(NamedTuple):
     dtype: int
     scale_dtype: int
     bias_dtype: int
-    # Each thread has `desk_bytes` of scratch memory, its desk. The kernel's own part comes first.
-    bias_at: int  # float32 [STRIP]
-    scales_at: int  # float32 [bases, STRIP, scale_stride], bases `scale_base_bytes` apart
+    # Offsets into a thread's `scratch_bytes` of scratch. The kernel's own part comes first.
+    bias_at: int  # float32 [TILE_N]
+    scales_at: int  # float32 [bases, TILE_N, scale_stride], bases `scale_base_bytes` apart
     scale_base_bytes: int
-    codes_at: int  # a copy of a strip's codes, if reading them in place would overrun the tensor
+    codes_at: int  # a copy of an N tile's codes, if reading them in place would overrun the tensor
     rows_at: int  # rows of input, `blocks * BLOCK * 4` bytes apart
-    desk_bytes: int
+    scratch_bytes: int
 
 
 # The first two are counters that the threads draw from.
-_TEAM_FIELDS = ("next_desk", "next_share", "shares", "desks")
+_POOL_FIELDS = ("next_thread", "next_task", "tasks", "scratch")
 CALL_FIELDS = ("rows", "x", "out", "panels", "codes", "scales", "bias")
-JOB_FIELDS = _TEAM_FIELDS + CALL_FIELDS + Plan._fields  # each an int64
-JOB_STRUCT = struct.Struct(f"{len(_TEAM_FIELDS + CALL_FIELDS)}q{8 * len(Plan._fields)}s")
+JOB_FIELDS = _POOL_FIELDS + CALL_FIELDS + Plan._fields  # each an int64
+JOB_STRUCT = struct.Struct(f"{len(_POOL_FIELDS + CALL_FIELDS)}q{8 * len(Plan._fields)}s")
 # A record with those fields: integers in Numba code, and emitter values in vector code.
 Job = Any
 
 
 def make_plan(problem: Problem, kernel_bytes: int, input_rows: int) -> Plan:
-    """For a kernel whose desks hold `kernel_bytes` of its own and `input_rows` rows."""
+    """For a kernel whose scratch holds `kernel_bytes` of its own and `input_rows` rows."""
     row_bytes = ceil_div(problem.in_features, TRITS_PER_BYTE)
     blocks = ceil_div(problem.in_features, BLOCK)
     scale_stride = 0 if problem.group_size == "matrix" else problem.groups
-    scale_base_bytes = whole_lines(STRIP * problem.groups * 4)
+    scale_base_bytes = whole_lines(TILE_N * problem.groups * 4)
     bias_at = whole_lines(kernel_bytes)
-    scales_at = bias_at + whole_lines(STRIP * 4)
+    scales_at = bias_at + whole_lines(TILE_N * 4)
     codes_at = scales_at + problem.bases * scale_base_bytes
-    rows_at = codes_at + whole_lines(problem.bases * STRIP * row_bytes + BLOCK_BYTES)
+    rows_at = codes_at + whole_lines(problem.bases * TILE_N * row_bytes + BLOCK_BYTES)
     return Plan(
         out_features=problem.out_features,
         in_features=problem.in_features,
@@ -70,7 +70,7 @@ def make_plan(problem: Problem, kernel_bytes: int, input_rows: int) -> Plan:
         scale_base_bytes=scale_base_bytes,
         codes_at=codes_at,
         rows_at=rows_at,
-        desk_bytes=rows_at + input_rows * blocks * BLOCK * 4,
+        scratch_bytes=rows_at + input_rows * blocks * BLOCK * 4,
     )
 
 

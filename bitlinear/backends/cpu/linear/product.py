@@ -1,4 +1,4 @@
-"""One layer's product: pick the kernel, find scratch memory, describe the job and run it."""
+"""One layer's GEMM: pick the kernel, find scratch memory, describe the job and run it."""
 
 import threading
 
@@ -17,10 +17,10 @@ from bitlinear.packing import ceil_div, row_slices
 _JOB_BYTES = whole_lines(JOB_STRUCT.size)
 _MAX_PANEL_BYTES = 16 << 20
 _FILL_DOTS_PER_BLOCK = 16  # putting a block of input in a panel takes about as long as these
-# A share is a run of strips. Several to a thread let a fast core make up for a slow one.
-_SHARES_PER_THREAD = 4
+# A task is a run of N tiles. Several to a thread let a fast core make up for a slow one.
+_TASKS_PER_THREAD = 4
 
-# Each calling thread keeps its job and desks: allocating them takes as long as a small product.
+# Each calling thread keeps its job and scratch: allocating them takes as long as a small GEMM.
 _kept = threading.local()
 
 
@@ -29,8 +29,8 @@ class CpuProduct:
         self._problem, self._variant = problem, _choose_variant(problem, isa)
         self._math = math = VARIANTS[self._variant]
         self._max_streamed_rows = streaming.max_rows(math, problem.bases)
-        self._streaming = _Launcher(make_plan(problem, streaming.DESK_BYTES, streaming.MAX_ROWS))
-        self._blocked = _Launcher(make_plan(problem, blocked.DESK_BYTES, math.lanes))
+        self._streaming = _Launcher(make_plan(problem, streaming.SCRATCH_BYTES, streaming.MAX_ROWS))
+        self._blocked = _Launcher(make_plan(problem, blocked.SCRATCH_BYTES, math.lanes))
         self._blocks = ceil_div(problem.in_features, BLOCK)
         words = problem.bases * problem.out_features * self._blocks * math.block_words
         self._dots_per_row = words // math.lanes
@@ -45,14 +45,18 @@ class CpuProduct:
         rows: int,
     ) -> None:
         weight = (codes.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr())
-        team = threads.team_size(rows * self._dots_per_row)
+        num_threads = threads.threads_for(rows * self._dots_per_row)
         if rows <= self._max_streamed_rows:
             kernel = compile_kernel(streaming.make_worker, self._variant)
-            self._streaming.launch(kernel, team, rows, x.data_ptr(), out.data_ptr(), 0, *weight)
+            self._streaming.launch(
+                kernel, num_threads, rows, x.data_ptr(), out.data_ptr(), 0, *weight
+            )
         else:
-            self._run_blocked(team, rows, x.data_ptr(), out.data_ptr(), weight)
+            self._run_blocked(num_threads, rows, x.data_ptr(), out.data_ptr(), weight)
 
-    def _run_blocked(self, team: int, rows: int, x: int, out: int, weight: tuple[int, ...]) -> None:
+    def _run_blocked(
+        self, num_threads: int, rows: int, x: int, out: int, weight: tuple[int, ...]
+    ) -> None:
         """Take a slice of the rows at a time, so that the panels' memory is bounded."""
         problem, lanes = self._problem, self._math.lanes
         fill_panels = compile_kernel(blocked.make_panel_worker, self._variant)
@@ -61,28 +65,31 @@ class CpuProduct:
         slices = list(row_slices(ceil_div(rows, lanes), panel_bytes, _MAX_PANEL_BYTES))
         panels = _Memory(slices[0].stop * panel_bytes)
         # Other threads can only take the panels after the first.
-        fill_team = threads.team_size((rows - lanes) * self._blocks * _FILL_DOTS_PER_BLOCK)
+        fill_threads = threads.threads_for((rows - lanes) * self._blocks * _FILL_DOTS_PER_BLOCK)
         for some in slices:
             top, bottom = some.start * lanes, min(some.stop * lanes, rows)
             x_slice = x + top * problem.in_features * problem.dtype.itemsize
             out_slice = out + top * problem.out_features * problem.dtype.itemsize
             fields = (bottom - top, x_slice, out_slice, panels.address, *weight)
-            self._blocked.launch(fill_panels, fill_team, *fields)
-            self._blocked.launch(multiply, team, *fields)
+            self._blocked.launch(fill_panels, fill_threads, *fields)
+            self._blocked.launch(multiply, num_threads, *fields)
 
 
 class _Launcher:
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._desk_bytes = np.array(plan, np.int64).tobytes(), plan.desk_bytes
+        self._plan, self._scratch_bytes = np.array(plan, np.int64).tobytes(), plan.scratch_bytes
 
-    def launch(self, kernel: threads.Kernel, team: int, *fields: int) -> None:
+    def launch(self, kernel: threads.Kernel, num_threads: int, *fields: int) -> None:
         """`fields` are the job's CALL_FIELDS."""
-        memory, size = getattr(_kept, "memory", None), _JOB_BYTES + team * self._desk_bytes
+        memory, size = (
+            getattr(_kept, "memory", None),
+            _JOB_BYTES + num_threads * self._scratch_bytes,
+        )
         if memory is None or memory.size < size:
             memory = _kept.memory = _Memory(size)
-        shares, desks = team * _SHARES_PER_THREAD, memory.address + _JOB_BYTES
-        JOB_STRUCT.pack_into(memory.view, 0, 0, 0, shares, desks, *fields, self._plan)
-        threads.run(kernel, memory.address, team)
+        tasks, scratch = num_threads * _TASKS_PER_THREAD, memory.address + _JOB_BYTES
+        JOB_STRUCT.pack_into(memory.view, 0, 0, 0, tasks, scratch, *fields, self._plan)
+        threads.run(kernel, memory.address, num_threads)
 
 
 class _Memory:

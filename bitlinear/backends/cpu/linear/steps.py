@@ -1,4 +1,4 @@
-"""The steps that both kernels take: claim work, read the input and a strip, write the output."""
+"""The steps that both kernels take: claim work, read the input and an N tile, write the output."""
 
 from typing import Any
 
@@ -6,17 +6,17 @@ from bitlinear.backends.cpu.codegen import floats
 from bitlinear.backends.cpu.codegen.emitter import F32, I64, Emitter, Value, Variable, Vector
 from bitlinear.backends.cpu.linear.arithmetic import BLOCK, BLOCK_BYTES, Arithmetic
 from bitlinear.backends.cpu.linear.compiler import vector_code
-from bitlinear.backends.cpu.linear.job import STRIP, Job
+from bitlinear.backends.cpu.linear.job import TILE_N, Job
 
 
 @vector_code
-def claim_desk(e: Emitter, math: Arithmetic, job: Job) -> Value:
-    return job.desks + e.fetch_and_increment(job.address_of("next_desk")) * job.desk_bytes
+def claim_scratch(e: Emitter, math: Arithmetic, job: Job) -> Value:
+    return job.scratch + e.fetch_and_increment(job.address_of("next_thread")) * job.scratch_bytes
 
 
 @vector_code
-def claim_share(e: Emitter, math: Arithmetic, job: Job) -> Value:
-    return e.fetch_and_increment(job.address_of("next_share"))
+def claim_task(e: Emitter, math: Arithmetic, job: Job) -> Value:
+    return e.fetch_and_increment(job.address_of("next_task"))
 
 
 @vector_code
@@ -30,43 +30,43 @@ def read_row(
 
 
 @vector_code
-def read_strip(
-    e: Emitter, math: Arithmetic, job: Job, desk: Value, first: Value, count: Value
+def read_tile(
+    e: Emitter, math: Arithmetic, job: Job, scratch: Value, first: Value, count: Value
 ) -> None:
-    """Put the bias and scales of `count` features on the desk, as float32."""
-    e.store(desk + job.bias_at, e.constant(Vector(F32, STRIP), 0.0))
+    """Copy an N tile's bias and scales to the thread's scratch, as float32."""
+    e.store(scratch + job.bias_at, e.constant(Vector(F32, TILE_N), 0.0))
     with e.when(job.bias > 0):
-        floats.read(e, desk + job.bias_at, job.bias, job.bias_dtype, first, count)
+        floats.read(e, scratch + job.bias_at, job.bias, job.bias_dtype, first, count)
     per_base, wanted = (job.out_features * job.scale_stride).max(1), count * job.scale_stride
     for base in e.range(0, job.bases):
-        target = desk + job.scales_at + base * job.scale_base_bytes
+        target = scratch + job.scales_at + base * job.scale_base_bytes
         start = base * per_base + first * job.scale_stride
         floats.read(e, target, job.scales, job.scale_dtype, start, wanted.max(1))
 
 
 @vector_code
 def locate_codes(
-    e: Emitter, math: Arithmetic, job: Job, desk: Value, first: Value, count: Value
+    e: Emitter, math: Arithmetic, job: Job, scratch: Value, first: Value, count: Value
 ) -> Value:
-    """The address of a strip's codes. `base_bytes` gives the distance to the next base's.
+    """The address of an N tile's codes. `base_bytes` gives the distance to the next base's.
 
-    Kernels read whole blocks and whole tiles. What lies past a ragged edge meets zero inputs or is
-    never written out, but it must be readable, so a strip at the tensor's end is copied.
+    Kernels read whole blocks and whole register tiles. What lies past a ragged edge meets zero
+    inputs or is never written out, but it must be readable, so the tensor's last N tile is copied.
     """
     codes = Variable(job.codes + first * job.row_bytes)
-    reach = (first + STRIP - 1) * job.row_bytes + job.blocks * BLOCK_BYTES
+    reach = (first + TILE_N - 1) * job.row_bytes + job.blocks * BLOCK_BYTES
     with e.when(reach > job.out_features * job.row_bytes):
         for base in e.range(0, job.bases):
             source = codes.value + base * job.out_features * job.row_bytes
-            target = desk + job.codes_at + base * STRIP * job.row_bytes
+            target = scratch + job.codes_at + base * TILE_N * job.row_bytes
             e.copy(target, source, count * job.row_bytes)
-        codes.value = desk + job.codes_at
+        codes.value = scratch + job.codes_at
     return codes.value
 
 
-def base_bytes(e: Emitter, job: Job, desk: Value, codes: Value) -> Value:
-    copied = codes.equals(desk + job.codes_at)
-    return copied.select(e.constant(I64, STRIP), job.out_features) * job.row_bytes
+def base_bytes(e: Emitter, job: Job, scratch: Value, codes: Value) -> Value:
+    copied = codes.equals(scratch + job.codes_at)
+    return copied.select(e.constant(I64, TILE_N), job.out_features) * job.row_bytes
 
 
 @vector_code
@@ -74,17 +74,17 @@ def write_row(
     e: Emitter,
     math: Arithmetic,
     job: Job,
-    desk: Value,
+    scratch: Value,
     row: Value,
     first: Value,
     count: Value,
     totals: Value,
     divisor: Value,
 ) -> None:
-    """Finish one row's `totals` for a strip, and store them in the output's dtype."""
+    """Finish one row's `totals` for an N tile, and store them in the output's dtype."""
 
     def results(index: Value, kind: Any) -> Value:
-        bias = e.load(desk + job.bias_at + index * 4, kind)
+        bias = e.load(scratch + job.bias_at + index * 4, kind)
         return e.load(totals + index * 4, kind) / e.load(divisor, F32) + bias
 
     floats.write(e, job.out, job.dtype, row * job.out_features + first, count, results)
