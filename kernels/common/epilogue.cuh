@@ -8,20 +8,22 @@ struct alignas(8) FeatureTerms {
 };
 
 // Loaded early and converted late, so that nothing waits for the load.
+template <class C>
 struct StoredTerms {
-  Scale scale;
-  Bias bias;
+  typename C::Scale scale;
+  typename C::Bias bias;
 
-  DEVICE void load(const Weight& weight, int feature) {
-    if constexpr (kScaleLast) scale = *weight.row_scales(0, feature);
-    if constexpr (kHasBias) bias = weight.bias[weight.clamp(feature)];
+  DEVICE void load(const Weight<C>& weight, int feature) {
+    if constexpr (C::kScaleLast) scale = *weight.row_scales(0, feature);
+    if constexpr (C::kHasBias) bias = weight.bias[weight.clamp(feature)];
   }
 
   DEVICE FeatureTerms times(float unit) const {
-    return {kScaleLast ? to_float(scale) * unit : unit, kHasBias ? to_float(bias) : 0.f};
+    return {C::kScaleLast ? to_float(scale) * unit : unit, C::kHasBias ? to_float(bias) : 0.f};
   }
 };
 
+template <class Value>
 DEVICE void store_output(Value* out, float value) {
   if constexpr (kSame<Value, float>) at<float>(out) = value;
   else at<u16>(out) = u16(round_pair<Value>(value, value));
@@ -29,7 +31,7 @@ DEVICE void store_output(Value* out, float value) {
 
 // Stores neighbouring 16-bit outputs of one token, of which `left` exist. kWhole promises that
 // the number of features is a multiple of kCount.
-template <bool kWhole, int kCount>
+template <bool kWhole, class Value, int kCount>
 DEVICE void store_outputs(Value* out, int left, const float (&values)[kCount]) {
   if constexpr (kWhole) {
     Vector<u32, kCount / 2> pairs;

@@ -40,23 +40,24 @@ DEVICE Vector<u32, kWords> load_piece(const u8* global, int left) {
 
 // The codes of 64 inputs, of which the first lies inside its row. What follows the row's end may be
 // any codes, since they meet zeros. Nothing waits for the load until the words are asked for.
+template <class C>
 struct CodePiece {
-  static constexpr bool kAligned = kRowBytes % 16 == 0;
+  static constexpr bool kAligned = C::kRowBytes % 16 == 0;
   Words loaded;
   u32 overhang, skew;  // a fifth word, and the bytes by which the first starts early
 
   template <bool kWholeLine = true>
-  DEVICE void load(const Weight& weight, const u8* global) {
+  DEVICE void load(const Weight<C>& weight, const u8* global) {
     if constexpr (kAligned) {
       loaded = load_streaming<kWholeLine>(global);
     } else {
-      const u8* end = weight.codes + u64(kBases) * weight.features * kRowBytes;
+      const u8* end = weight.codes + u64(C::kBases) * weight.features * C::kRowBytes;
       if (global + 20 <= end) {
-        skew = kRowBytes % 4 ? u64(global) % 4 : 0;
+        skew = C::kRowBytes % 4 ? u64(global) % 4 : 0;
         const u32* aligned = reinterpret_cast<const u32*>(global - skew);
 #pragma unroll
         for (int i = 0; i < 4; i++) loaded[i] = aligned[i];
-        if (kRowBytes % 4) overhang = aligned[4];
+        if (C::kRowBytes % 4) overhang = aligned[4];
       } else {
         skew = 0;
         loaded = load_bytes<4>(global, end - global);
@@ -65,7 +66,7 @@ struct CodePiece {
   }
 
   DEVICE Words words() const {
-    if constexpr (kRowBytes % 4 == 0) return loaded;
+    if constexpr (C::kRowBytes % 4 == 0) return loaded;
     Words result;
 #pragma unroll
     for (int i = 0; i < 4; i++)

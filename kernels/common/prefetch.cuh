@@ -10,26 +10,26 @@ DEVICE void prefetch_bytes(const void* first, const void* last) {
 // Starts the first kPrefetchK inputs of a block's weights on their way to the L2 cache while the
 // previous kernel still runs. Unlike an early load, this stays right if that kernel is writing
 // them.
-template <int kFeatures, int kThreads>
-DEVICE void prefetch_weights(const Weight& weight, int first_feature, int k_begin, int k_end) {
-  constexpr int kShare = ceil_div(kFeatures, kSplitK);
-  if constexpr (kPrefetchK * kSplitK >= kIn) {
+template <class C>
+DEVICE void prefetch_weights(const Weight<C>& weight, int first_feature, int k_begin, int k_end) {
+  constexpr int kShare = ceil_div(C::kFeatures, C::kSplitK);
+  if constexpr (C::kPrefetchK * C::kSplitK >= C::kIn) {
     // Each request takes some 100 cycles, so the ranks split the rows, which lie back to back.
-    const int first = first_feature + blockIdx.x % kSplitK * kShare;
-    const int features = lesser(kShare, lesser(first_feature + kFeatures, weight.features) - first);
-    if (threadIdx.x < kBases && features > 0) {
+    const int first = first_feature + cluster_rank<C::kSplitK>() * kShare;
+    const int features = lesser(kShare, lesser(first_feature + C::kFeatures, weight.features) - first);
+    if (threadIdx.x < C::kBases && features > 0) {
       const u8* codes = weight.row_codes(threadIdx.x, first);
-      prefetch_bytes(codes, codes + features * kRowBytes);
+      prefetch_bytes(codes, codes + features * C::kRowBytes);
     }
-  } else if constexpr (kPrefetchK > 0) {
-    share_out<kBases * kFeatures, kThreads>([&](u32 index) {
-      const u8* codes = weight.row_codes(index / kFeatures, first_feature + index % kFeatures);
-      prefetch_bytes(codes + k_begin / 4, codes + lesser(k_begin + kPrefetchK, k_end) / 4);
+  } else if constexpr (C::kPrefetchK > 0) {
+    share_out<C::kBases * C::kFeatures, C::kThreads>([&](u32 index) {
+      const u8* codes = weight.row_codes(index / C::kFeatures, first_feature + index % C::kFeatures);
+      prefetch_bytes(codes + k_begin / 4, codes + lesser(k_begin + C::kPrefetchK, k_end) / 4);
     });
   }
-  const int base = kThreads - 1 - threadIdx.x;
-  if (kPrefetchK > 0 && !kMatrixScale && base < kBases && k_begin == 0) {
-    const Scale* scales = weight.row_scales(base, first_feature);
-    prefetch_bytes(scales, scales + lesser(kFeatures, weight.features - first_feature) * kGroups);
+  const int base = C::kThreads - 1 - threadIdx.x;
+  if (C::kPrefetchK > 0 && !C::kMatrixScale && base < C::kBases && k_begin == 0) {
+    const typename C::Scale* scales = weight.row_scales(base, first_feature);
+    prefetch_bytes(scales, scales + lesser(C::kFeatures, weight.features - first_feature) * C::kGroups);
   }
 }

@@ -194,8 +194,6 @@ DEVICE void arrive_at_rank(int rank, u64* barrier) {
 
 // ---- Hopper's TMA and warpgroup tensor cores ----
 
-#ifdef WGMMA_INSTRUCTION
-
 template <int kCount> DEVICE void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
@@ -256,20 +254,15 @@ DEVICE u64 wgmma_tile(u32 address, u64 eight_rows_apart) {
   return kSwizzle128 | eight_rows_apart / 16 << 32 | address;
 }
 
-// sums[64 x tokens] += a[64 x k] * b[k x tokens]. The operand list depends on the token count, so
-// Python writes the two macros, for whichever of these two forms the kernel uses.
-template <class T, class Sum, int kCount>
-DEVICE void wgmma(Sum (&sums)[kCount], const Words& a, u32 b) {
-  asm volatile(WGMMA_INSTRUCTION
-               : WGMMA_SUMS(sums)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(wgmma_tile(b, 1024)));
+// sums[64 x tokens] += a[64 x k] * b[k x tokens], or = without `add`. The operand list depends on
+// the token count, so Python writes Mma, for whichever of these two forms the kernel uses.
+template <class Mma, class Sum, int kCount>
+DEVICE void wgmma(Sum (&sums)[kCount], const Words& a, u32 b, bool add = true) {
+  if (add) Mma::template run<1>(sums, a, wgmma_tile(b, 1024));
+  else Mma::template run<0>(sums, a, wgmma_tile(b, 1024));
 }
 
-template <class T, int kEightRowsApart, class Sum, int kCount>
+template <class Mma, int kEightRowsApart, class Sum, int kCount>
 DEVICE void wgmma_from_shared(Sum (&sums)[kCount], u32 a, u32 b) {
-  asm volatile(WGMMA_INSTRUCTION
-               : WGMMA_SUMS(sums)
-               : "l"(wgmma_tile(a, kEightRowsApart)), "l"(wgmma_tile(b, 1024)));
+  Mma::template run<1>(sums, wgmma_tile(a, kEightRowsApart), wgmma_tile(b, 1024));
 }
-
-#endif

@@ -1,4 +1,4 @@
-// BitNet's rounding of each token to int8, bit for bit as PyTorch does it in float32:
+// BitNet's quantization of each token to int8, bit for bit as PyTorch does it in float32:
 //   a = (1 / max(max|x|, 1e-5)) * 127,   q = round(x * a), ties to even.
 #pragma once
 #include "common/memory.cuh"
@@ -6,21 +6,22 @@
 constexpr int kPieceValues = 16;
 
 // Sixteen neighbouring values of one token.
+template <class C>
 struct ValuePiece {
-  static constexpr int kVectors = kPieceValues * sizeof(Value) / 16;
+  static constexpr int kVectors = kPieceValues * sizeof(typename C::Value) / 16;
   Words vectors[kVectors];
 
   DEVICE void load(const u8* token, int k, int k_end) {
 #pragma unroll
     for (int i = 0; i < kVectors; i++) {
-      const int offset = k * int(sizeof(Value)) + 16 * i;
+      const int offset = k * int(sizeof(typename C::Value)) + 16 * i;
       vectors[i] =
-          load_piece<kIn * sizeof(Value)>(token + offset, k_end * int(sizeof(Value)) - offset);
+          load_piece<C::kIn * sizeof(typename C::Value)>(token + offset, k_end * int(sizeof(typename C::Value)) - offset);
     }
   }
 
-  template <class T = Value>
   DEVICE float operator[](int index) const {
+    using T = typename C::Value;
     if constexpr (kSame<T, float>) return __uint_as_float(vectors[index / 4][index % 4]);
     else return to_float(T{u16(vectors[index / 8][index / 2 % 4] >> index % 2 * 16)});
   }
@@ -50,8 +51,8 @@ struct Quantization {
 };
 
 // Writes a piece as int8 in the order of pick_bytes, or as 16-bit floats in their own order.
-template <class Quantized>
-DEVICE void store_quantized(u8* to, const ValuePiece& x, const Quantization& quantization) {
+template <class Quantized, class C>
+DEVICE void store_quantized(u8* to, const ValuePiece<C>& x, const Quantization& quantization) {
   if constexpr (kSame<Quantized, Int8>) {
     Words words;
 #pragma unroll
@@ -66,30 +67,30 @@ DEVICE void store_quantized(u8* to, const ValuePiece& x, const Quantization& qua
   }
 }
 
-// Rounds kTokens tokens, padded with zeros to kLength, with a team of threads for each. The
+// Quantizes kTokens tokens, padded with zeros to kLength, with a team of threads for each. The
 // result has a gap of kGap bytes after every 64 values.
-template <class Quantized, int kTokens, int kLength, int kThreads, int kGap = 0>
+template <class C, class Quantized, int kTokens, int kLength, int kThreads, int kGap = 0>
 struct Quantizer {
   static constexpr int kTeam = kThreads / kTokens;
   static constexpr int kTeamWarps = ceil_div(kTeam, 32);
   static constexpr int kTurns = ceil_div(kLength, kTeam* kPieceValues);
   // A second read costs a round trip, so values wait in registers if they fit.
-  static constexpr bool kKeep = kTurns * sizeof(ValuePiece) <= 256;
+  static constexpr bool kKeep = kTurns * sizeof(ValuePiece<C>) <= 256;
 
-  ValuePiece kept[kKeep ? kTurns : 1];
+  ValuePiece<C> kept[kKeep ? kTurns : 1];
 
   // `maxima` is shared memory for kTokens * kTeamWarps floats.
   DEVICE void run(const u8* x, int tokens, u8* to, int pitch, float* factors, float* maxima) {
     static_assert(kTeam > 0 && (kTeam & (kTeam - 1)) == 0 && kLength % kPieceValues == 0);
     const int token = threadIdx.x / kTeam, teammate = threadIdx.x % kTeam;
-    const u8* from = x + u64(token) * kIn * sizeof(Value);
-    const int k_end = token < tokens ? kIn : 0;
+    const u8* from = x + u64(token) * C::kIn * sizeof(typename C::Value);
+    const int k_end = token < tokens ? C::kIn : 0;
     auto offset_of = [&](int turn) { return (turn * kTeam + teammate) * kPieceValues; };
 
     float largest = Quantization::kFloor;
 #pragma unroll(kKeep ? kTurns : 4)
     for (int turn = 0; turn < kTurns; turn++) {
-      ValuePiece& piece = kept[kKeep ? turn : 0];
+      ValuePiece<C>& piece = kept[kKeep ? turn : 0];
       piece.load(from, offset_of(turn), k_end);
 #pragma unroll
       for (int i = 0; i < kPieceValues; i += 2)
@@ -101,7 +102,7 @@ struct Quantizer {
     if (teammate == 0) factors[token] = quantization.inverse;
 #pragma unroll(kKeep ? kTurns : 4)
     for (int turn = 0; turn < kTurns; turn++) {
-      ValuePiece& piece = kept[kKeep ? turn : 0];
+      ValuePiece<C>& piece = kept[kKeep ? turn : 0];
       if (!kKeep) piece.load(from, offset_of(turn), k_end);
       if (offset_of(turn) < kLength)
         store_quantized<Quantized>(

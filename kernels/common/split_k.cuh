@@ -1,7 +1,7 @@
 // Split-K. Partial sums meet in shared memory and are added in a fixed order. They never touch
 // global memory, so results are deterministic, and safe when several streams run at once.
 #pragma once
-#include "common/ptx.cuh"
+#include "common/layer.cuh"
 
 // Each of a cluster's kSplitK blocks has kParts partial sums for each of kCells cells. A cell is
 // kWidth tensor-core tiles, four floats a lane, and rank cell % kSplitK adds it up. Sums are pushed
@@ -17,7 +17,7 @@ struct PartialSums {
     if constexpr (kSplitK > 1) {
       if (threadIdx.x == 0) {
         init_barrier(&barrier, 1);
-        const int owned = ceil_div(kCells - blockIdx.x % kSplitK, kSplitK);
+        const int owned = ceil_div(kCells - cluster_rank<kSplitK>(), kSplitK);
         arrive_expecting(&barrier, kSplitK * kParts * owned * sizeof(sums[0][0]));
         publish_barriers();
       }
@@ -33,7 +33,7 @@ struct PartialSums {
 
   DEVICE void put(int part, u32 cell, int tile, const Floats& values) {
     Floats* place =
-        &sums[blockIdx.x % kSplitK * kParts + part][cell / kSplitK][tile][threadIdx.x % 32];
+        &sums[cluster_rank<kSplitK>() * kParts + part][cell / kSplitK][tile][threadIdx.x % 32];
     if constexpr (kSplitK > 1) send_to_rank(cell % kSplitK, place, values, &barrier);
     else *place = values;
   }

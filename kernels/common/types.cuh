@@ -39,13 +39,15 @@ template <class A>
 constexpr bool kSame<A, A> = true;
 
 template <bool kCondition, class Then, class Else>
-struct Choose {
+struct Choice {
   using Type = Then;
 };
 template <class Then, class Else>
-struct Choose<false, Then, Else> {
+struct Choice<false, Then, Else> {
   using Type = Else;
 };
+template <bool kCondition, class Then, class Else>
+using Choose = typename Choice<kCondition, Then, Else>::Type;
 
 DEVICE constexpr int ceil_div(int value, int divisor) { return (value + divisor - 1) / divisor; }
 DEVICE constexpr int round_up(int value, int step) { return ceil_div(value, step) * step; }

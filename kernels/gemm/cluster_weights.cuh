@@ -1,36 +1,40 @@
 // A ring of dense weights in shared memory, which the blocks of a cluster fill together. Each
-// dequantizes its share of the features, and has TMA send that to its peer.
+// dequantizes half of the N tile and sends it to the other block by TMA.
 #pragma once
 #include "common/codes.cuh"
 #include "common/memory.cuh"
 #include "gemm/token_ring.cuh"
 
 constexpr int kPeers = 2, kProducerWarps = 4;
-constexpr int kRoundK = 2 * kStepK;  // the inputs in one slot of the ring
-constexpr int kRounds = ceil_div(kIn, kRoundK);
-static_assert(kFeatures == 16 * kProducerWarps * kPeers && kTileK == 2 * kRoundK);
 
-struct WeightRing {
+template <class Config>
+struct GemmClusterTraits : GemmTraits<Config> {
+  static constexpr int kRoundK = 2 * GemmTraits<Config>::kStepK;  // the inputs in one slot
+  static constexpr int kRounds = ceil_div(Config::kIn, kRoundK);
+  static_assert(Config::kFeatures == 16 * kProducerWarps * kPeers && kTileK == 2 * kRoundK);
+};
+
+struct WeightRing<C> {
   // Eight features over one step, swizzled as wgmma reads them.
   using Block = Words[8][8];
-  using Round = Block[kFeatures / 8][2];
+  using Round = Block[C::kFeatures / 8][2];
   static constexpr int kEightRowsApart = 2 * sizeof(Block), kWarpBytes = 2 * kEightRowsApart;
 
   struct Barriers {
-    u64 filled[kSlots], drained[kSlots];
+    u64 filled[C::kSlots], drained[C::kSlots];
 
     DEVICE void open() {
       if (threadIdx.x != 0) return;
-      for (int i = 0; i < kSlots; i++) {
+      for (int i = 0; i < C::kSlots; i++) {
         init_barrier(&filled[i], kProducerWarps);
-        init_barrier(&drained[i], kWarps * kPeers);
+        init_barrier(&drained[i], C::kWarps * kPeers);
       }
     }
   };
 
   Round* rounds;
   Barriers& barriers;
-  RingPosition<kSlots> next;
+  RingPosition<C::kSlots> next;
   int previous_slot = -1;
   const u32 first_address = wgmma_address(rounds[0][warp_index() / 4 * 8]);  // this warpgroup's
 
@@ -66,7 +70,7 @@ struct WeightRing {
     __syncwarp();
     if (is_elected()) {
       u64* filled = &barriers.filled[next.slot];
-      copy_to_rank((blockIdx.x + 1) % kPeers, rounds[next.slot][first_row / 8], kWarpBytes, filled);
+      copy_to_rank((cluster_rank<kPeers>() + 1) % kPeers, rounds[next.slot][first_row / 8], kWarpBytes, filled);
       arrive_expecting(filled, kWarpBytes);
     }
     next.advance();
@@ -74,22 +78,23 @@ struct WeightRing {
 
   // A block must outlive the copies from it and the arrivals at it.
   DEVICE void await_last_readers() {
-    for (int i = 0; i < kSlots; i++, next.advance()) await_free_slot();
+    for (int i = 0; i < C::kSlots; i++, next.advance()) await_free_slot();
   }
 };
 
 // Each cache line that a load touches takes time from wgmma, so a quad loads a whole K tile of a row
 // at once, and has two rows. In the second, lanes 0 and 1 trade steps with lanes 2 and 3: each lane
 // then holds one step of either round.
+template <class C>
 struct WeightDequantizer {
-  const Weight& weight;
+  const Weight<C>& weight;
   const int first_row, quad = threadIdx.x % 32 / 4, member = threadIdx.x % 4;
   const int step = member % 2, upper = member / 2;
 
-  CodePiece fetched_codes[2][kBases] = {};  // by row
-  Scale fetched_scales[2][kBases];
-  Words codes[2][kBases];  // by round
-  u32 scale_pairs[2][kBases];
+  CodePiece<C> fetched_codes[2][C::kBases] = {};  // by row
+  typename C::Scale fetched_scales[2][C::kBases];
+  Words codes[2][C::kBases];  // by round
+  u32 scale_pairs[2][C::kBases];
   Words dense[8];
 
   // Past the last input this repeats the last step, which then meets zeros.
@@ -98,12 +103,12 @@ struct WeightDequantizer {
     for (int which = 0; which < 2; which++) {
       const int row = 2 * quad + which;
       const int feature = first_feature + first_row + row % 8 * 2 + row / 8;
-      u32 k = k_tile * kTileK + (member ^ 2 * which) * kStepK;
-      if constexpr (kIn % kTileK) k = lesser(k, (kIn - 1) / kStepK * kStepK);
+      u32 k = k_tile * kTileK + (member ^ 2 * which) * C::kStepK;
+      if constexpr (C::kIn % kTileK) k = lesser(k, (C::kIn - 1) / C::kStepK * C::kStepK);
 #pragma unroll
-      for (int base = 0; base < kBases; base++) {
+      for (int base = 0; base < C::kBases; base++) {
         fetched_codes[which][base].load(weight, weight.row_codes(base, feature) + k / 4);
-        fetched_scales[which][base] = weight.row_scales(base, feature)[k / kGroup];
+        fetched_scales[which][base] = weight.row_scales(base, feature)[k / C::kGroup];
       }
     }
   }
@@ -111,7 +116,7 @@ struct WeightDequantizer {
   // The second step's lanes start halfway, so that their stores meet the first's in no bank.
   DEVICE void take_fetched() {
 #pragma unroll
-    for (int base = 0; base < kBases; base++)
+    for (int base = 0; base < C::kBases; base++)
 #pragma unroll
       for (int round = 0; round < 2; round++) {
         const Words own = fetched_codes[round][base].words(),
@@ -124,28 +129,28 @@ struct WeightDequantizer {
         const float own_scale = to_float(fetched_scales[round][base]),
                     traded_scale = to_float(fetched_scales[1 - round][base]);
         const float scale = upper ? traded_scale : own_scale;
-        pin(scale_pairs[round][base] = round_pair<Value>(scale, scale));
+        pin(scale_pairs[round][base] = round_pair<typename C::Value>(scale, scale));
       }
   }
 
   // `round` counts from the start of the K tile.
   DEVICE void dequantize(int round) {
 #pragma unroll
-    for (int base = 0; base < kBases; base++)
+    for (int base = 0; base < C::kBases; base++)
 #pragma unroll
       for (int piece = 0; piece < 8; piece++) {
         const u32 trits = spread(recode(codes[round][base][piece / 2]), piece % 2);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
           u32& pair = dense[piece][i];
-          pair = fma_pair<Value>(pick_pair(trits, i), scale_pairs[round][base], base ? pair : 0);
+          pair = fma_pair<typename C::Value>(pick_pair(trits, i), scale_pairs[round][base], base ? pair : 0);
         }
       }
 #pragma unroll
     for (int i = 0; i < 32; i++) pin(dense[i / 4][i % 4]);
   }
 
-  DEVICE void write(int round, WeightRing::Round& slot) const {
+  DEVICE void write(int round, typename WeightRing<C>::Round& slot) const {
     const u32 row = first_row + 2 * quad + (upper ^ round);
     Words* mine = slot[row / 8][step][row % 8];
 #pragma unroll

@@ -3,17 +3,13 @@
 #include "common/codes.cuh"
 #include "common/layer.cuh"
 
-constexpr int kOctets = kIn / 8;  // a thread turns two bytes of codes into eight weights
-static_assert(kIn % 8 == 0);
-
 // Eight neighbouring weights, summed over the bases.
 template <class T>
 struct Octet {
   Words pairs = {};
 
-  DEVICE void add(u32 codes, Scale stored_scale) {
+  DEVICE void add(u32 codes, float scale) {
     const u32 trits = spread(recode(codes), 0);
-    const float scale = to_float(stored_scale);
 #pragma unroll
     for (int i = 0; i < 4; i++)
       pairs[i] = fma_pair<T>(pick_pair(trits, i), round_pair<T>(scale, scale), pairs[i]);
@@ -32,9 +28,9 @@ struct Octet<float> {
   Floats fours[2] = {};
 
   // A code at the top of a float32 is 0 or +-2, as it is in a bfloat16.
-  DEVICE void add(u32 codes, Scale stored_scale) {
+  DEVICE void add(u32 codes, float scale) {
     const u32 recoded = recode(codes);
-    const float scale = to_float(stored_scale) * kCodeUnit<float>;
+    scale *= kCodeUnit<float>;
 #pragma unroll
     for (int i = 0; i < 8; i++)
       fours[i / 4][i % 4] += __uint_as_float(recoded << (30 - 2 * i) & 0xC0000000) * scale;
@@ -47,35 +43,43 @@ struct Octet<float> {
   }
 };
 
-// Left to itself, ptxas aims at 32 registers and gets there by waiting for each load in turn.
-extern "C" __global__ void __launch_bounds__(kThreads, 1024 / kThreads)
-    bitlinear_unpack(const Operands operands) {
-  const Weight& weight = operands.weight;
-  const u32 index = blockIdx.x * kThreads + threadIdx.x, k = index % kOctets * 8;
-  const int first = index / kOctets * kFeaturesEach, rows = operands.tokens - first;
-  pdl_wait();
+// A thread turns two bytes of codes into eight weights, for each of kFeaturesEach features.
+template <class C>
+DEVICE void unpack(const Operands<C>& operands, u32 thread) {
+  static_assert(C::kIn % 8 == 0);
+  constexpr int kOctets = C::kIn / 8;
+  const Weight<C>& weight = operands.weight;
+  const u32 k = thread % kOctets * 8;
+  const int first = thread / kOctets * C::kFeaturesEach, rows = operands.tokens - first;
 
-  u16 codes[kBases][kFeaturesEach] = {};
-  Scale scales[kBases][kFeaturesEach] = {};
+  u16 codes[C::kBases][C::kFeaturesEach] = {};
+  typename C::Scale scales[C::kBases][C::kFeaturesEach] = {};
 #pragma unroll
-  for (int base = 0; base < kBases; base++) {
+  for (int base = 0; base < C::kBases; base++) {
     const u8* first_codes = weight.row_codes(base, first) + k / 4;
-    const Scale* first_scale = weight.row_scales(base, first) + k / kGroup;
+    const typename C::Scale* first_scale = weight.row_scales(base, first) + k / C::kGroup;
 #pragma unroll
-    for (int row = 0; row < kFeaturesEach; row++) {
+    for (int row = 0; row < C::kFeaturesEach; row++) {
       if (row >= rows) continue;
-      codes[base][row] = load_with_neighbours<u16>(first_codes + row * kRowBytes);
+      codes[base][row] = load_with_neighbours<u16>(first_codes + row * C::kRowBytes);
       scales[base][row] =
-          load_with_neighbours<Scale>(first_scale + (kMatrixScale ? 0 : row * kGroups));
+          load_with_neighbours<typename C::Scale>(first_scale + (C::kMatrixScale ? 0 : row * C::kGroups));
     }
   }
 
-  Value* out = operands.out + u64(first) * kIn + k;
+  typename C::Value* out = operands.out + u64(first) * C::kIn + k;
 #pragma unroll
-  for (int row = 0; row < kFeaturesEach; row++) {
-    Octet<Value> octet;
+  for (int row = 0; row < C::kFeaturesEach; row++) {
+    Octet<typename C::Value> octet;
 #pragma unroll
-    for (int base = 0; base < kBases; base++) octet.add(codes[base][row], scales[base][row]);
-    octet.store(out + row * kIn, row < rows);
+    for (int base = 0; base < C::kBases; base++) octet.add(codes[base][row], to_float(scales[base][row]));
+    octet.store(out + row * C::kIn, row < rows);
   }
+}
+
+// Left to itself, ptxas aims at 32 registers and gets there by waiting for each load in turn.
+extern "C" __global__ void __launch_bounds__(Config::kThreads, 1024 / Config::kThreads)
+    bitlinear_unpack(const Operands<Config> operands) {
+  pdl_wait();
+  unpack(operands, blockIdx.x * Config::kThreads + threadIdx.x);
 }

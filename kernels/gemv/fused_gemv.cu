@@ -3,30 +3,32 @@
 //   out = W * norm(gate(x, up)),   or with kAccumulate   residual += the same.
 //
 // Every block repeats the work on the input, which costs less than a launch of its own would.
-// Python defines Input (the type of x), kGate, kNorm and kAccumulate.
+// The config adds Input (the type of x), kGate, kNorm and kAccumulate.
 #include "decoder/math.cuh"
 #include "gemv/gemv.cuh"
 
+template <class C>
 struct FusedOperands {
-  Layers<kLayers> layers;
-  const Value* up;
-  const Value* norm_weight;
+  Layers<C> layers;
+  const typename C::Value* up;
+  const typename C::Value* norm_weight;
   float eps;
 };
 
+template <class C>
 struct FusedToken {
   struct Stored {
-    StoredValues<Input> x;
-    StoredValues<Value> up, norm_weight;
+    StoredValues<C, typename C::Input> x;
+    StoredValues<C, typename C::Value> up, norm_weight;
 
     DEVICE LaneValues before_norm() const {
       LaneValues result = x.values();
-      if constexpr (kGate != kNoGate) {
+      if constexpr (C::kGate != kNoGate) {
         const LaneValues ups = up.values();
 #pragma unroll
         for (int i = 0; i < 8; i++)
           result.values[i % 2][i / 2] =
-              gated<kGate>(result.values[i % 2][i / 2], ups.values[i % 2][i / 2]);
+              gated<C::kGate>(result.values[i % 2][i / 2], ups.values[i % 2][i / 2]);
       }
       return result;
     }
@@ -34,7 +36,7 @@ struct FusedToken {
     // The norm's common factor comes later, as the gain.
     DEVICE LaneValues values() const {
       LaneValues result = before_norm();
-      if constexpr (kNorm) {
+      if constexpr (C::kNorm) {
         const LaneValues weights = norm_weight.values();
 #pragma unroll
         for (int i = 0; i < 8; i++) result.values[i % 2][i / 2] *= weights.values[i % 2][i / 2];
@@ -43,15 +45,15 @@ struct FusedToken {
     }
   };
 
-  const FusedOperands& operands;
-  BlockNorm<kWarps>& norm;
+  const FusedOperands<C>& operands;
+  BlockNorm<C::kWarps>& norm;
   float squares = 0;
 
   DEVICE Stored load(int k) const {
     Stored stored = {};
-    stored.x.load(reinterpret_cast<const Input*>(operands.layers.items[0].x), k);
-    if constexpr (kGate != kNoGate) stored.up.load(operands.up, k);
-    if constexpr (kNorm) stored.norm_weight.load(operands.norm_weight, k);
+    stored.x.load(reinterpret_cast<const typename C::Input*>(operands.layers.items[0].x), k);
+    if constexpr (C::kGate != kNoGate) stored.up.load(operands.up, k);
+    if constexpr (C::kNorm) stored.norm_weight.load(operands.norm_weight, k);
     return stored;
   }
 
@@ -62,29 +64,32 @@ struct FusedToken {
   }
 
   DEVICE void share() {
-    if constexpr (kNorm) norm.share(squares);
+    if constexpr (C::kNorm) norm.share(squares);
   }
-  DEVICE float gain() const { return kNorm ? norm.gain(kIn, operands.eps) : 1.f; }
+  DEVICE float gain() const { return C::kNorm ? norm.gain(C::kIn, operands.eps) : 1.f; }
 };
 
-static_assert(sizeof(Shared) + sizeof(BlockNorm<kWarps>) <= kSharedBytes);
+using C = GemvTraits<Config>;
+using Body = Gemv<C, FusedToken<C>>;
+using Norm = BlockNorm<C::kWarps>;
+static_assert(sizeof(Body::Shared) + sizeof(Norm) <= C::kSharedBytes);
 
-extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    bitlinear_fused_gemv(const __grid_constant__ FusedOperands fused) {
-  const Operands operands = fused.layers.mine();
-  FusedToken token{fused, at<BlockNorm<kWarps>>(shared_memory() + sizeof(Shared))};
-  Gemv product(at<Shared>(shared_memory()), operands.weight, token,
-                        (blockIdx.x - operands.first_block) * kFeatures);
-  if (kNorm && blockIdx.x == 0 && threadIdx.x == 0)
-    prefetch_bytes(fused.norm_weight, fused.norm_weight + kIn);
-  product.prefetch();
+extern "C" __global__ void __launch_bounds__(C::kThreads, C::kResidentBlocks)
+    bitlinear_fused_gemv(const __grid_constant__ FusedOperands<C> fused) {
+  const Operands<C> operands = fused.layers.of_block(blockIdx.x);
+  FusedToken<C> token{fused, at<Norm>(shared_memory() + sizeof(Body::Shared))};
+  Body gemv(at<Body::Shared>(shared_memory()), operands.weight, token,
+            (blockIdx.x - operands.first_block) * C::kFeatures);
+  if (C::kNorm && blockIdx.x == 0 && threadIdx.x == 0)
+    prefetch_bytes(fused.norm_weight, fused.norm_weight + C::kIn);
+  gemv.prefetch();
   pdl_wait();
   pdl_trigger();
 
-  float* residual = reinterpret_cast<float*>(operands.out) + product.feature();
-  const float before = kAccumulate && product.owns_output() ? *residual : 0.f;
-  const float result = product.run();
-  if (!product.owns_output()) return;
-  if constexpr (kAccumulate) *residual = before + result;
-  else store_output(operands.out + product.feature(), result);
+  float* residual = reinterpret_cast<float*>(operands.out) + gemv.feature();
+  const float before = C::kAccumulate && gemv.owns_output() ? *residual : 0.f;
+  const float result = gemv.run();
+  if (!gemv.owns_output()) return;
+  if constexpr (C::kAccumulate) *residual = before + result;
+  else store_output(operands.out + gemv.feature(), result);
 }

@@ -1,29 +1,19 @@
 // The product for one token, which is what decoding a single sequence runs on.
 #include "gemv/gemv.cuh"
 
-struct PlainToken {
-  using Stored = StoredValues<Value>;
-  const Value* x;
+using C = GemvTraits<Config>;
+using Body = Gemv<C, PlainToken<C>>;
+static_assert(sizeof(Body::Shared) <= C::kSharedBytes);
 
-  DEVICE Stored load(int k) const {
-    Stored stored;
-    stored.load(x, k);
-    return stored;
-  }
-  DEVICE void observe(const Stored&) {}
-  DEVICE void share() {}
-  DEVICE float gain() const { return 1.f; }
-};
-
-extern "C" __global__ void __launch_bounds__(kThreads, kResidentBlocks)
-    bitlinear_gemv(const Layers<kLayers> layers) {
-  const Operands operands = layers.mine();
-  PlainToken token{reinterpret_cast<const Value*>(operands.x)};
-  const int wanted_feature = (blockIdx.x - operands.first_block) * kFeatures;
-  Gemv product(at<Shared>(shared_memory()), operands.weight, token, wanted_feature);
-  product.prefetch();
+extern "C" __global__ void __launch_bounds__(C::kThreads, C::kResidentBlocks)
+    bitlinear_gemv(const Layers<C> layers) {
+  const Operands<C> operands = layers.of_block(blockIdx.x);
+  PlainToken<C> token{reinterpret_cast<const C::Value*>(operands.x)};
+  const int wanted_feature = (blockIdx.x - operands.first_block) * C::kFeatures;
+  Body gemv(at<Body::Shared>(shared_memory()), operands.weight, token, wanted_feature);
+  gemv.prefetch();
   pdl_wait();
   pdl_trigger();
-  const float result = product.run();
-  if (product.owns_output()) store_output(operands.out + product.feature(), result);
+  const float result = gemv.run();
+  if (gemv.owns_output()) store_output(operands.out + gemv.feature(), result);
 }

@@ -1,4 +1,4 @@
-// How the GEMV turns 256 inputs of its one token, a "K tile", into int8 B operands.
+// How the GEMV turns 256 inputs of its one token, a K tile, into int8 B operands.
 //
 // Weights dequantize to int8 in half the instructions that 16-bit floats take, and one token leaves
 // seven of the eight columns of B idle. So a float token is written as 31-bit fixed point, scaled
@@ -12,13 +12,6 @@
 // With that split, a lane's two sums cover only the inputs of its own pair, and so of one group.
 #pragma once
 #include "common/quantize.cuh"
-
-constexpr int kDigits = kInt8 ? 1 : 4;
-// A pair of lanes must stay inside a group. Where its 128 inputs may span two, the lanes trade
-// words and go through them in two parts.
-constexpr int kParts = kGroups > 1 && kGroup % 128 ? 2 : 1, kPartWords = 4 / kParts;
-// How often the lanes of a quad, between them, count each product.
-constexpr int kRepeats = (kGroups == 1 ? 2 : 1) * (kInt8 ? 2 : 1);
 
 // A lane's eight inputs of a K tile: numbers 4i + j of the 16 that face one word of codes, for all
 // four i and two j. They fill two registers of the layout that pick_bytes asks for.
@@ -37,7 +30,7 @@ struct LaneValues {
 };
 
 // Those inputs as they are stored, so that nothing waits for the load before it must.
-template <class T>
+template <class C, class T>
 struct StoredValues {
   Vector<T, 2> pairs[4];
 
@@ -47,8 +40,8 @@ struct StoredValues {
     for (int i = 0; i < 4; i++) {
       const int input = k + LaneValues::first_input() + 4 * i;
       pairs[i] = {};
-      if (kIn % kTileK == 0 || input + 1 < kIn) pairs[i] = at<Vector<T, 2>>(x + input);
-      else if (kIn % 2 && input < kIn) pairs[i][0] = x[input];
+      if (C::kIn % kTileK == 0 || input + 1 < C::kIn) pairs[i] = at<Vector<T, 2>>(x + input);
+      else if (C::kIn % 2 && input < C::kIn) pairs[i][0] = x[input];
     }
   }
 
@@ -61,8 +54,9 @@ struct StoredValues {
 };
 
 // One warp's K tile in shared memory.
+template <class C>
 struct KTileInputs {
-  Words words[kDigits][4 * 4 + 4];  // by a lane's word of codes, then by member; 4 spread the banks
+  Words words[C::kDigits][4 * 4 + 4];  // by a lane's word of codes, then by member; 4 spread the banks
 
   DEVICE void write_quantized(const LaneValues& lane, const Quantization& quantization) {
     auto bytes = [&](const float (&x)[4]) { return quantization.as_bytes(x[0], x[1], x[2], x[3]); };
@@ -91,7 +85,7 @@ struct KTileInputs {
       }
     }
 #pragma unroll
-    for (int digit = 0; digit < kDigits; digit++) place(digit) = digits[digit];
+    for (int digit = 0; digit < C::kDigits; digit++) place(digit) = digits[digit];
     const u32 unit = (exponent - 29 + threadIdx.x % 2 * 16) << 23;
     return __uint_as_float(exponent == 255 ? 0x7FFFFFFF : unit);
   }
@@ -102,16 +96,16 @@ struct KTileInputs {
 #pragma unroll
     for (int word = 0; word < 4; word++) {
       operands[word] = {};
-      if (kGroups == 1 || quad / 4 == member / 2)
-        operands[word] = words[quad % kDigits][4 * word + member];
+      if (C::kGroups == 1 || quad / 4 == member / 2)
+        operands[word] = words[quad % C::kDigits][4 * word + member];
     }
   }
 
  private:
   DEVICE Vector<u32, 2>& place(int digit) {
     const int index = threadIdx.x % 32 / 2;  // of the word of codes in the K tile
-    const int member = kParts == 1 ? index / 4 : index / 8 * 2 + index / 2 % 2;
-    const int word = kParts == 1 ? index % 4 : index / 4 % 2 * 2 + index % 2;
+    const int member = C::kParts == 1 ? index / 4 : index / 8 * 2 + index / 2 % 2;
+    const int word = C::kParts == 1 ? index % 4 : index / 4 % 2 * 2 + index % 2;
     return at<Vector<u32, 2>>(&words[digit][4 * word + member][threadIdx.x % 2 * 2]);
   }
 };

@@ -7,17 +7,10 @@ from typing import Any, ClassVar
 import torch
 
 from bitlinear.backends.base import Problem
-from bitlinear.backends.cuda import wgmma
+from bitlinear.backends.cuda.source import Settings, kernel_source, wgmma_struct
 from bitlinear.packing import ceil_div
 
 TILE_K = 256  # inputs that a warp loads at once
-
-C_TYPES = {
-    torch.float16: "Half",
-    torch.bfloat16: "BFloat16",
-    torch.float32: "float",
-    torch.int8: "Int8",
-}
 
 
 def round_up(value: int, step: int) -> int:
@@ -43,7 +36,7 @@ def dtype_holds_scales(problem: Problem) -> bool:
 
 @dataclass(frozen=True)
 class Variant:
-    """Each field becomes a constant of the kernel: `warps_k` is `kWarpsK`."""
+    """Each field becomes a constant of the kernel's config: `warps_k` is `kWarpsK`."""
 
     folder: ClassVar[str] = "gemm"  # of kernels/
     family: ClassVar[str]
@@ -55,37 +48,30 @@ class Variant:
         """The kernel asserts at compile time that this is enough."""
         return 0
 
-    def preamble(self, problem: Problem) -> list[str]:
+    def preamble(self) -> list[str]:
         return []
 
-    def source(self, problem: Problem) -> str:
-        settings = {
+    def settings(self, problem: Problem) -> Settings:
+        """The members of the kernel's config. See kernels/common/layer.cuh."""
+        return {
             "value": problem.dtype,
             "scale": problem.scale_dtype,
             "bias": problem.bias_dtype or problem.dtype,
             "in": problem.in_features,
             "bases": problem.bases,
             "group": group_width(problem),
+            "row_bytes": ceil_div(problem.in_features, 4),
+            "groups": problem.groups,
+            "scale_last": scale_comes_last(problem),
             "matrix_scale": problem.group_size == "matrix",
             "has_bias": problem.bias_dtype is not None,
             "int8": problem.activations == "int8",
             "shared_bytes": self.shared_bytes(problem),
             **asdict(self),
         }
-        return kernel_source(f"{self.folder}/{self.family}", settings, self.preamble(problem))
 
-
-def kernel_source(path: str, constants: dict[str, Any], preamble: Sequence[str] = ()) -> str:
-    declarations = (declaration(name, value) for name, value in constants.items())
-    lines = ['#include "common/types.cuh"', *declarations, *preamble, f'#include "{path}.cu"']
-    return "\n".join(lines) + "\n"
-
-
-def declaration(name: str, value: int | torch.dtype) -> str:
-    camel = name.title().replace("_", "")
-    if isinstance(value, torch.dtype):
-        return f"using {camel} = {C_TYPES[value]};"
-    return f"constexpr {type(value).__name__} k{camel} = {str(value).lower()};"
+    def source(self, problem: Problem) -> str:
+        return kernel_source(f"{self.folder}/{self.family}", self.settings(problem), self.preamble())
 
 
 @dataclass(frozen=True)
@@ -121,7 +107,7 @@ class Tiled(Variant):
         """Whether to force one block per SM: otherwise some SMs get two and others none."""
         return self.quantized_input(problem) is not None or self.split_k > 4
 
-    def preamble(self, problem: Problem) -> list[str]:
+    def preamble(self) -> list[str]:
         return [
             "#define CLUSTER " + (f"__cluster_dims__({self.split_k})" if self.split_k > 1 else "")
         ]
@@ -244,10 +230,13 @@ class Gemm(Tiled):
         factors = 4 * self.tokens if problem.activations == "int8" else 16
         return self.warps * factors + 16 * self.stages
 
-    def preamble(self, problem: Problem) -> list[str]:
-        macros = wgmma.macros(self.tokens, self.operand(problem), self.WEIGHTS_IN_REGISTERS)
-        whole_stores = declaration("whole_stores", problem.out_features % (2 * self.tiles) == 0)
-        return [*super().preamble(problem), *(macros if self.wgmma else []), whole_stores]
+    def settings(self, problem: Problem) -> Settings:
+        mma = wgmma_struct(self.tokens, self.operand(problem), self.WEIGHTS_IN_REGISTERS)
+        return {
+            **super().settings(problem),
+            "whole_stores": problem.out_features % (2 * self.tiles) == 0,
+            **({"mma": mma} if self.wgmma else {}),
+        }
 
 
 @dataclass(frozen=True)

@@ -203,12 +203,15 @@ void multiply_by_tile(Sum (&sums)[kCount], const OperandRows& rows, u32 address)
   }
 }
 
-template <class T, class Sum, int kCount>
-void wgmma(Sum (&sums)[kCount], const Words& a, u32 b) {
-  self->wgmmas.add([&sums, b, rows = OperandRows(a)] { multiply_by_tile<T>(sums, rows, b); });
+template <class Mma, class Sum, int kCount>
+void wgmma(Sum (&sums)[kCount], const Words& a, u32 b, bool add = true) {
+  self->wgmmas.add([&sums, b, add, rows = OperandRows(a)] {
+    if (!add) memset(sums, 0, sizeof sums);
+    multiply_by_tile<typename Mma::Operand>(sums, rows, b);
+  });
 }
 
-template <class T, int kEightRowsApart, class Sum, int kCount>
+template <class Mma, int kEightRowsApart, class Sum, int kCount>
 void wgmma_from_shared(Sum (&sums)[kCount], u32 a, u32 b) {
   self->wgmmas.add([&sums, a, b] {
     OperandRows rows;
@@ -217,6 +220,6 @@ void wgmma_from_shared(Sum (&sums)[kCount], u32 a, u32 b) {
       for (int i = 0; i < 8; i++)
         rows.words[row][i] = at<u32>(swizzled(shared_memory() + 16 * a + offset + 4 * i));
     }
-    multiply_by_tile<T>(sums, rows, b);
+    multiply_by_tile<typename Mma::Operand>(sums, rows, b);
   });
 }
