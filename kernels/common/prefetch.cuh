@@ -16,20 +16,23 @@ DEVICE void prefetch_weights(const Weight<C>& weight, int first_feature, int k_b
   if constexpr (C::kPrefetchK * C::kSplitK >= C::kIn) {
     // Each request takes some 100 cycles, so the ranks split the rows, which lie back to back.
     const int first = first_feature + cluster_rank<C::kSplitK>() * kShare;
-    const int features = lesser(kShare, lesser(first_feature + C::kFeatures, weight.features) - first);
+    const int features =
+        lesser(kShare, lesser(first_feature + C::kFeatures, weight.features) - first);
     if (threadIdx.x < C::kBases && features > 0) {
       const u8* codes = weight.row_codes(threadIdx.x, first);
       prefetch_bytes(codes, codes + features * C::kRowBytes);
     }
   } else if constexpr (C::kPrefetchK > 0) {
     share_out<C::kBases * C::kFeatures, C::kThreads>([&](u32 index) {
-      const u8* codes = weight.row_codes(index / C::kFeatures, first_feature + index % C::kFeatures);
+      const u8* codes =
+          weight.row_codes(index / C::kFeatures, first_feature + index % C::kFeatures);
       prefetch_bytes(codes + k_begin / 4, codes + lesser(k_begin + C::kPrefetchK, k_end) / 4);
     });
   }
   const int base = C::kThreads - 1 - threadIdx.x;
   if (C::kPrefetchK > 0 && !C::kMatrixScale && base < C::kBases && k_begin == 0) {
     const typename C::Scale* scales = weight.row_scales(base, first_feature);
-    prefetch_bytes(scales, scales + lesser(C::kFeatures, weight.features - first_feature) * C::kGroups);
+    prefetch_bytes(scales,
+                   scales + lesser(C::kFeatures, weight.features - first_feature) * C::kGroups);
   }
 }

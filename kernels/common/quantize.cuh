@@ -15,8 +15,8 @@ struct ValuePiece {
 #pragma unroll
     for (int i = 0; i < kVectors; i++) {
       const int offset = k * int(sizeof(typename C::Value)) + 16 * i;
-      vectors[i] =
-          load_piece<C::kIn * sizeof(typename C::Value)>(token + offset, k_end * int(sizeof(typename C::Value)) - offset);
+      vectors[i] = load_piece<C::kIn * sizeof(typename C::Value)>(
+          token + offset, k_end * int(sizeof(typename C::Value)) - offset);
     }
   }
 
@@ -56,13 +56,15 @@ DEVICE void store_quantized(u8* to, const ValuePiece<C>& x, const Quantization& 
   if constexpr (kSame<Quantized, Int8>) {
     Words words;
 #pragma unroll
-    for (int i = 0; i < 4; i++) words[i] = quantization.as_bytes(x[i], x[i + 4], x[i + 8], x[i + 12]);
+    for (int i = 0; i < 4; i++)
+      words[i] = quantization.as_bytes(x[i], x[i + 4], x[i + 8], x[i + 12]);
     at<Words>(to) = words;
   } else {
     Vector<u32, 8> pairs;
 #pragma unroll
     for (int i = 0; i < 8; i++)
-      pairs[i] = round_pair<Quantized>(quantization.as_float(x[2 * i]), quantization.as_float(x[2 * i + 1]));
+      pairs[i] = round_pair<Quantized>(quantization.as_float(x[2 * i]),
+                                       quantization.as_float(x[2 * i + 1]));
     at<Vector<u32, 8>>(to) = pairs;
   }
 }

@@ -3,6 +3,12 @@
 #pragma once
 #include "decoder/math.cuh"
 
+using Value = Config::Value;
+constexpr int kHeads = Config::kHeads, kKeyHeads = Config::kKeyHeads, kHeadSize = Config::kHeadSize;
+constexpr int kThreads = Config::kThreads, kBlockHeads = Config::kBlockHeads, kTile = Config::kTile;
+constexpr int kSharedBytes = Config::kSharedBytes;
+constexpr bool kHeadNorm = Config::kHeadNorm;
+
 // A head is spread over a "slot" of neighbouring lanes, eight values to a lane.
 constexpr int kSlotLanes = kHeadSize <= 64 ? 8 : kHeadSize <= 128 ? 16 : 32;
 constexpr int kSlots = kThreads / kSlotLanes;

@@ -5,6 +5,12 @@
 // Python defines Value, Input (the type of x), kWidth, kThreads, kAdd, kGate and kNorm.
 #include "decoder/math.cuh"
 
+using Value = Config::Value;
+using Input = Config::Input;
+constexpr int kWidth = Config::kWidth, kThreads = Config::kThreads, kGate = Config::kGate;
+constexpr int kSharedBytes = Config::kSharedBytes;
+constexpr bool kAdd = Config::kAdd, kNorm = Config::kNorm;
+
 constexpr int kPiece = gcd(kWidth, 8);
 constexpr int kTurns = ceil_div(kWidth, kThreads* kPiece);
 static_assert(kPiece >= 2 && sizeof(BlockNorm<kThreads / 32>) <= kSharedBytes);

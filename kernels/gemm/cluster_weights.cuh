@@ -14,7 +14,8 @@ struct GemmClusterTraits : GemmTraits<Config> {
   static_assert(Config::kFeatures == 16 * kProducerWarps * kPeers && kTileK == 2 * kRoundK);
 };
 
-struct WeightRing<C> {
+template <class C>
+struct WeightRing {
   // Eight features over one step, swizzled as wgmma reads them.
   using Block = Words[8][8];
   using Round = Block[C::kFeatures / 8][2];
@@ -70,7 +71,8 @@ struct WeightRing<C> {
     __syncwarp();
     if (is_elected()) {
       u64* filled = &barriers.filled[next.slot];
-      copy_to_rank((cluster_rank<kPeers>() + 1) % kPeers, rounds[next.slot][first_row / 8], kWarpBytes, filled);
+      copy_to_rank((cluster_rank<kPeers>() + 1) % kPeers, rounds[next.slot][first_row / 8],
+                   kWarpBytes, filled);
       arrive_expecting(filled, kWarpBytes);
     }
     next.advance();
@@ -82,9 +84,9 @@ struct WeightRing<C> {
   }
 };
 
-// Each cache line that a load touches takes time from wgmma, so a quad loads a whole K tile of a row
-// at once, and has two rows. In the second, lanes 0 and 1 trade steps with lanes 2 and 3: each lane
-// then holds one step of either round.
+// Each cache line that a load touches takes time from wgmma, so a quad loads a whole K tile of a
+// row at once, and has two rows. In the second, lanes 0 and 1 trade steps with lanes 2 and 3: each
+// lane then holds one step of either round.
 template <class C>
 struct WeightDequantizer {
   const Weight<C>& weight;
@@ -143,7 +145,8 @@ struct WeightDequantizer {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
           u32& pair = dense[piece][i];
-          pair = fma_pair<typename C::Value>(pick_pair(trits, i), scale_pairs[round][base], base ? pair : 0);
+          pair = fma_pair<typename C::Value>(pick_pair(trits, i), scale_pairs[round][base],
+                                             base ? pair : 0);
         }
       }
 #pragma unroll

@@ -54,11 +54,13 @@ struct Epilogue {
 
   // `which` is 0 or 1, for the lane's two tokens.
   DEVICE void finish(int eight, int which, const Cell<C>& cell, LaneOutputs& values) const {
-    const float activation_scale = C::kInt8 ? activation_scales[8 * eight + 2 * member + which] : 1.f;
+    const float activation_scale =
+        C::kInt8 ? activation_scales[8 * eight + 2 * member + which] : 1.f;
 #pragma unroll
     for (int row = 0; row < C::kLaneFeatures; row++)
-      values[row] = cell.tiles[row / 2][row % 2 * 2 + which] * activation_scale * terms[row].factor +
-                    terms[row].bias;
+      values[row] =
+          cell.tiles[row / 2][row % 2 * 2 + which] * activation_scale * terms[row].factor +
+          terms[row].bias;
   }
 
   // kInside promises that the tile does not hang over the last token or feature.
@@ -74,8 +76,8 @@ struct Epilogue {
                                                  : 0;
       LaneOutputs values;
       finish(eight, which, cell, values);
-      store_outputs<C::kWholeStores>(out + u64(u32(8 * eight + which)) * u32(features) + first_feature,
-                                  left, values);
+      store_outputs<C::kWholeStores>(
+          out + u64(u32(8 * eight + which)) * u32(features) + first_feature, left, values);
     }
   }
 };

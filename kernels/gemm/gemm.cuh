@@ -30,16 +30,17 @@ struct Gemm {
   // Takes tile `index`, and if persistent every `stride`-th after it. Each thread calls
   // await_inputs(is_consumer) before its first read of global memory.
   template <class Await>
-  DEVICE static void run(const Operands<C>& operands, const TensorMap& map, Shared& shared, u32 index,
-                         u32 stride, Await await_inputs) {
+  DEVICE static void run(const Operands<C>& operands, const TensorMap& map, Shared& shared,
+                         u32 index, u32 stride, Await await_inputs) {
     Partials& partials = at<Partials>(shared.partials);
     const Weight<C>& weight = operands.weight;
-    const u32 tiles = ceil_div(weight.features, C::kFeatures) * ceil_div(operands.tokens, C::kTokens);
+    const u32 tiles =
+        ceil_div(weight.features, C::kFeatures) * ceil_div(operands.tokens, C::kTokens);
     Tile tile = tile_at(index, weight.features);
 
     if (tile.first_token == 0)
       prefetch_weights(weight, tile.first_feature, tile.k_begin,
-                                            lesser(tile.k_begin + C::kRankK, C::kIn));
+                       lesser(tile.k_begin + C::kRankK, C::kIn));
     Mainloop mainloop(shared.ring, shared.barriers, map);
     partials.open();
     if (mainloop.is_producer()) {
@@ -59,8 +60,8 @@ struct Gemm {
       for (bool more = true; more;) {
         typename C::Accumulators sums = {};
         typename C::Fragments fragments[2];
-        Epilogue<C> epilogue{operands, shared.activation_scales[threadIdx.x / 32], loader.first_feature,
-                          tile.first_token};
+        Epilogue<C> epilogue{operands, shared.activation_scales[threadIdx.x / 32],
+                             loader.first_feature, tile.first_token};
         __syncwarp();
         epilogue.start_loading();
         mainloop.begin(sums, operands, tile);
@@ -70,7 +71,8 @@ struct Gemm {
         loader.read(0);
 #pragma unroll 1
         for (int k_tile = 0; k_tile < C::kRankSteps / C::kKTileSteps; k_tile++)
-          multiply_k_tile<C::kKTileSteps>(sums, fragments, loader, mainloop, kNumKTiles - 1 - k_tile);
+          multiply_k_tile<C::kKTileSteps>(sums, fragments, loader, mainloop,
+                                          kNumKTiles - 1 - k_tile);
         multiply_k_tile<C::kRankSteps % C::kKTileSteps>(sums, fragments, loader, mainloop, 0);
 
         const bool inside = tile.lies_inside(operands);
@@ -83,7 +85,8 @@ struct Gemm {
         }
         epilogue.finish_loading(loader.magnitudes);
         mainloop.end(sums);
-        if (C::kSplitK == 1 && C::kWholeStores && inside) write_outputs<true>(epilogue, sums, partials);
+        if (C::kSplitK == 1 && C::kWholeStores && inside)
+          write_outputs<true>(epilogue, sums, partials);
         else write_outputs<false>(epilogue, sums, partials);
       }
     }
@@ -98,8 +101,9 @@ struct Gemm {
 
   // Unrolled whole: a warp has few others to hide behind, so each branch and address in here shows.
   template <int kSteps>
-  DEVICE static void multiply_k_tile(typename C::Accumulators& sums, typename C::Fragments (&fragments)[2], WeightLoader<C>& loader, Mainloop& mainloop,
-                            int k_tiles_after) {
+  DEVICE static void multiply_k_tile(typename C::Accumulators& sums,
+                                     typename C::Fragments (&fragments)[2], WeightLoader<C>& loader,
+                                     Mainloop& mainloop, int k_tiles_after) {
 #pragma unroll
     for (int half_step = 0; half_step < 2 * kSteps; half_step++) {
       const int in_stage = half_step % (2 * C::kStageSteps);
@@ -113,12 +117,14 @@ struct Gemm {
         if (!kFetchParts && k_tiles_after > 1) loader.fetch_k_tile();
       }
       if (half_step < kFetchParts && k_tiles_after > 0) loader.fetch_k_tile(half_step, kFetchParts);
-      mainloop.retire(in_stage == 0, in_stage == 2 * C::kStageSteps - 1 || half_step == 2 * kSteps - 1);
+      mainloop.retire(in_stage == 0,
+                      in_stage == 2 * C::kStageSteps - 1 || half_step == 2 * kSteps - 1);
     }
   }
 
   template <bool kInside>
-  DEVICE static void write_outputs(const Epilogue<C>& epilogue, const typename C::Accumulators& sums, Partials& partials) {
+  DEVICE static void write_outputs(const Epilogue<C>& epilogue,
+                                   const typename C::Accumulators& sums, Partials& partials) {
     const u32 first_cell = threadIdx.x / 32 * C::kEights;
     partials.await_opening();
 #pragma unroll
@@ -134,7 +140,8 @@ struct Gemm {
     }
     if constexpr (C::kSplitK > 1) {
       partials.await_other_ranks();
-      const u32 first_owned = (cluster_rank<C::kSplitK>() + C::kSplitK - first_cell % C::kSplitK) % C::kSplitK;
+      const u32 first_owned =
+          (cluster_rank<C::kSplitK>() + C::kSplitK - first_cell % C::kSplitK) % C::kSplitK;
 #pragma unroll
       for (int skipped = 0; skipped < C::kEights; skipped += C::kSplitK) {
         const int eight = first_owned + skipped;

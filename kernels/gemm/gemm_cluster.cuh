@@ -1,8 +1,8 @@
 // The product for hundreds of tokens and several bases, on Hopper.
 //
 // gemm.cu dequantizes the weights again for each tile of tokens. Here the two blocks of a cluster
-// take the same features and different tokens, and each dequantizes half of the weights for both. Two
-// warpgroups of a block multiply. The third dequantizes, and asks for the tokens.
+// take the same features and different tokens, and each dequantizes half of the weights for both.
+// Two warpgroups of a block multiply. The third dequantizes, and asks for the tokens.
 #pragma once
 #include "gemm/cluster_weights.cuh"
 #include "gemm/epilogue.cuh"
@@ -26,7 +26,8 @@ struct Schedule {
   DEVICE Tile tile() const {
     const u32 top = index / (kBand * across) * kBand, within = index - top * across;
     const u32 height = lesser(kBand, down - top), row = top + within % height;
-    return {int(within / height * C::kFeatures), int((row * kPeers + cluster_rank<kPeers>()) * C::kTokens)};
+    return {int(within / height * C::kFeatures),
+            int((row * kPeers + cluster_rank<kPeers>()) * C::kTokens)};
   }
 };
 
@@ -42,7 +43,8 @@ struct TokenLoader {
     if (round == C::kRounds) return;
 #pragma unroll
     for (int step = 0; step < 2; step++, ring.next.advance())
-      if (warp == step && is_elected()) ring.load_stage(first_token, (2 * round + step) * C::kStepK);
+      if (warp == step && is_elected())
+        ring.load_stage(first_token, (2 * round + step) * C::kStepK);
     if (++round == C::kRounds && schedule.advance()) {
       first_token = schedule.tile().first_token;
       round = 0;
@@ -53,8 +55,10 @@ struct TokenLoader {
 template <class C>
 struct GemmCluster {
   static constexpr int kNumKTiles = ceil_div(C::kRounds, 2);
-  static_assert(C::kTiles == 1 && C::kSplitK == 1 && C::kLayers == 1 && C::kStageSteps == 1 && !C::kScaleLast);
-  static_assert(kSame<typename C::Value, BFloat16> || kSame<typename C::Scale, Half>, "scales must fit in the operands");
+  static_assert(C::kTiles == 1 && C::kSplitK == 1 && C::kLayers == 1 && C::kStageSteps == 1 &&
+                !C::kScaleLast);
+  static_assert(kSame<typename C::Value, BFloat16> || kSame<typename C::Scale, Half>,
+                "scales must fit in the operands");
   static_assert(C::kStages % 2 == 0 && C::kStages / 2 <= C::kSlots);
 
   struct Shared {
@@ -74,13 +78,15 @@ struct GemmCluster {
     WeightRing<C> weights{shared.weights, shared.weight_barriers};
     arrive_in_cluster();
     wait_for_cluster();
-    if (warp_index() >= C::kWarps) return produce_tiles(operands.weight, schedule, weights, tokens, await_inputs);
+    if (warp_index() >= C::kWarps)
+      return produce_tiles(operands.weight, schedule, weights, tokens, await_inputs);
 
     await_inputs(true);
     do {
       const Tile tile = schedule.tile();
       Epilogue<C> epilogue{operands, shared.activation_scales[threadIdx.x / 32],
-                        int(tile.first_feature + threadIdx.x / 4 * C::kLaneFeatures), tile.first_token};
+                           int(tile.first_feature + threadIdx.x / 4 * C::kLaneFeatures),
+                           tile.first_token};
       __syncwarp();
       epilogue.start_loading();
       typename C::Accumulators sums = {};
@@ -93,10 +99,12 @@ struct GemmCluster {
 
  private:
   template <class Await>
-  DEVICE static void produce_tiles(const Weight<C>& weight, Schedule<C> schedule, WeightRing<C>& weights,
-                           TokenRing<C>& token_ring, Await await_inputs) {
+  DEVICE static void produce_tiles(const Weight<C>& weight, Schedule<C> schedule,
+                                   WeightRing<C>& weights, TokenRing<C>& token_ring,
+                                   Await await_inputs) {
     const int warp = warp_index() - C::kWarps;
-    WeightDequantizer<C> dequantizer{weight, int(16 * (cluster_rank<kPeers>() * kProducerWarps + warp))};
+    WeightDequantizer<C> dequantizer{weight,
+                                     int(16 * (cluster_rank<kPeers>() * kProducerWarps + warp))};
     TokenLoader<C> tokens{token_ring, schedule, warp};
     int next_feature = schedule.tile().first_feature;
     await_inputs(false);
@@ -114,7 +122,8 @@ struct GemmCluster {
       for (int k_tile = 0; k_tile < kNumKTiles; k_tile++) {
         const bool last = k_tile == kNumKTiles - 1;
         dequantizer.take_fetched();
-        // Behind a branch this would follow the dequantizing, and the fence in `share` waits for it.
+        // Behind a branch this would follow the dequantizing, and the fence in `share` waits for
+        // it.
         dequantizer.fetch(last ? next_feature : feature, last ? 0 : k_tile + 1);
 #pragma unroll
         for (int round = 0; round < 2; round++) {
@@ -131,7 +140,8 @@ struct GemmCluster {
     weights.await_last_readers();
   }
 
-  DEVICE static void multiply_tile(typename C::Accumulators& sums, WeightRing<C>& weights, TokenRing<C>& tokens) {
+  DEVICE static void multiply_tile(typename C::Accumulators& sums, WeightRing<C>& weights,
+                                   TokenRing<C>& tokens) {
     tokens.pin_all(sums);
 #pragma unroll 1
     for (int round = 0; round < C::kRounds; round++) {
@@ -144,7 +154,7 @@ struct GemmCluster {
 #pragma unroll
         for (int slice = 0; slice < 4; slice++)
           wgmma_from_shared<typename C::Mma, WeightRing<C>::kEightRowsApart>(sums[0], a + 2 * slice,
-                                                                  b + 2 * slice);
+                                                                             b + 2 * slice);
         wgmma_commit();
         tokens.retire(true, true);
         if (step == 0) weights.release_previous();
@@ -156,8 +166,10 @@ struct GemmCluster {
   }
 
   template <bool kInside>
-  DEVICE static void write_outputs(const Epilogue<C>& epilogue, const typename C::Accumulators& sums) {
+  DEVICE static void write_outputs(const Epilogue<C>& epilogue,
+                                   const typename C::Accumulators& sums) {
 #pragma unroll
-    for (int eight = 0; eight < C::kEights; eight++) epilogue.template store<kInside>(eight, Cell<C>(sums, eight));
+    for (int eight = 0; eight < C::kEights; eight++)
+      epilogue.template store<kInside>(eight, Cell<C>(sums, eight));
   }
 };

@@ -2,7 +2,8 @@
 // takes float32 at any token count, kTokens at a time.
 //
 // A block owns kFeatures features. The inputs are split among the kSplitK blocks of a
-// cluster, and there dealt out in K tiles to kWarpsK warps. Tokens pass through in stages, two at a time:
+// cluster, and there dealt out in K tiles to kWarpsK warps. Tokens pass through in stages, two at a
+// time:
 //
 //                  | rank 0                        | rank 1
 //                  | stage 0       | stage 1       |
@@ -71,7 +72,8 @@ struct GemmSmall {
   static constexpr int kCells = C::kFeatures / 16 * C::kTokenTiles;
   static constexpr int kSteps = ceil_div(C::kRankK, C::kStageK);
   static constexpr int kSlots = C::kQuantizeHere ? 1 : lesser(2, kSteps);
-  static constexpr int kStageBytes = C::kTerms * C::kTokens * C::kPitch, kRingBytes = kSlots * kStageBytes;
+  static constexpr int kStageBytes = C::kTerms * C::kTokens * C::kPitch,
+                       kRingBytes = kSlots * kStageBytes;
   static constexpr bool kMoreTokens = !C::kQuantizeHere && kSteps > 1;
   using Tokens = TokenStream<C>;
   using Partials = PartialSums<C::kSplitK, C::kWarpsK, kCells>;
@@ -93,7 +95,8 @@ struct GemmSmall {
   Shared& shared;
   const Weight<C>& weight = operands.weight;
   const Share<C> share;
-  const int part = threadIdx.x / 32 % C::kWarpsK, first_tile = threadIdx.x / 32 / C::kWarpsK * C::kTiles;
+  const int part = threadIdx.x / 32 % C::kWarpsK,
+            first_tile = threadIdx.x / 32 / C::kWarpsK * C::kTiles;
   WeightStream<C> weights;
   Tokens tokens;
   int lane_offset;
@@ -105,8 +108,9 @@ struct GemmSmall {
         share(operands, tile),
         weights(weight, share.first_feature + 16 * first_tile, share.k_begin + part * kTileK),
         tokens(operands.x, share.first_token, share.tokens, share.k_begin, share.k_end) {
-    lane_offset = threadIdx.x % 32 / 4 % C::kTokens * C::kPitch +
-                  staged_offset<typename C::Operand>(part * kTileK + first_input<C>(threadIdx.x % 4, 0));
+    lane_offset =
+        threadIdx.x % 32 / 4 % C::kTokens * C::kPitch +
+        staged_offset<typename C::Operand>(part * kTileK + first_input<C>(threadIdx.x % 4, 0));
     pin(lane_offset);
     if (C::kPrefetchK > 0 && share.first_token == 0) {
       if constexpr (C::kPrefetchK < C::kIn) weights.prefetch(share.k_end);
@@ -123,8 +127,8 @@ struct GemmSmall {
     if (threadIdx.x < C::kFeatures) terms.load(weight, share.first_feature + threadIdx.x);
     if constexpr (C::kQuantizeHere) {
       Quantizer<C, Int8, C::kTokens, C::kRankK, C::kThreads, 16>().run(
-          operands.x + u64(share.first_token) * C::kIn * sizeof(typename C::Value), share.tokens, shared.bytes,
-          C::kPitch, shared.activation_scales, shared.maxima);
+          operands.x + u64(share.first_token) * C::kIn * sizeof(typename C::Value), share.tokens,
+          shared.bytes, C::kPitch, shared.activation_scales, shared.maxima);
     } else if (C::kInt8 && threadIdx.x < share.tokens) {
       activation_scale = operands.activation_scales[share.first_token + threadIdx.x];
     }
@@ -136,12 +140,14 @@ struct GemmSmall {
       product.take(weights.fetched);
       if (kSteps > 1) weights.fetch(share.k_end);
       if (kMoreTokens && Tokens::kAhead) tokens.fetch();
-      // This also keeps the loads ahead of the product. ptxas would sink them, at a cost of a fifth.
+      // This also keeps the loads ahead of the product. ptxas would sink them, at a cost of a
+      // fifth.
       __syncthreads();
       // Past the last input the tokens are zeros, and the code is faster without a branch.
       if (C::kRankK % C::kStageK == 0 || step * C::kStageK + part * kTileK < C::kRankK)
         product.multiply(
-            shared.stage(step) + lane_offset + (C::kQuantizeHere ? step * staged_offset<typename C::Operand>(C::kStageK) : 0),
+            shared.stage(step) + lane_offset +
+                (C::kQuantizeHere ? step * staged_offset<typename C::Operand>(C::kStageK) : 0),
             C::kPitch);
       if (kMoreTokens && !Tokens::kAhead) tokens.fetch();
     }
@@ -154,7 +160,8 @@ struct GemmSmall {
       shared.partials().put(part, first_tile * C::kTokenTiles + i, 0,
                             {float(sums[0]), float(sums[1]), float(sums[2]), float(sums[3])});
     }
-    if (threadIdx.x < C::kFeatures) shared.terms[threadIdx.x] = terms.times(kCodeUnit<typename C::Operand>);
+    if (threadIdx.x < C::kFeatures)
+      shared.terms[threadIdx.x] = terms.times(kCodeUnit<typename C::Operand>);
     if (C::kInt8 && !C::kQuantizeHere && threadIdx.x < C::kTokens)
       shared.activation_scales[threadIdx.x] = activation_scale;
     __syncthreads();
@@ -172,14 +179,14 @@ struct GemmSmall {
       const int first_token = cell % C::kTokenTiles * 8 + lane % 4 * 2,
                 first_feature = cell / C::kTokenTiles * 16 + lane / 4;
       typename C::Value* out = operands.out + u64(share.first_token + first_token) * features +
-                   share.first_feature + first_feature;
+                               share.first_feature + first_feature;
       float values[4];
 #pragma unroll
       for (int i = 0; i < 4; i++) {
         const FeatureTerms terms = shared.terms[first_feature + i / 2 * 8];
-        values[i] =
-            sums[i] * (C::kInt8 ? shared.activation_scales[first_token + i % 2] : 1.f) * terms.factor +
-            terms.bias;
+        values[i] = sums[i] * (C::kInt8 ? shared.activation_scales[first_token + i % 2] : 1.f) *
+                        terms.factor +
+                    terms.bias;
         pin(values[i]);
       }
 #pragma unroll

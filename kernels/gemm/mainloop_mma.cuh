@@ -1,5 +1,5 @@
-// The prefill kernel's mainloop for GPUs without wgmma: cp.async fills the ring of activation tiles,
-// and each warp reads them with ldmatrix into mma.sync.
+// The prefill kernel's mainloop for GPUs without wgmma: cp.async fills the ring of activation
+// tiles, and each warp reads them with ldmatrix into mma.sync.
 #pragma once
 #include "gemm/weight_loader.cuh"
 
@@ -37,7 +37,8 @@ struct MmaMainloop {
     fetch(step + C::kStages - 1);
   }
 
-  DEVICE void multiply(typename C::Accumulators& sums, const typename C::Fragments& fragments, int half) {
+  DEVICE void multiply(typename C::Accumulators& sums, const typename C::Fragments& fragments,
+                       int half) {
     const int lane = threadIdx.x % 32;
     const u8* first = piece(step, lane % 8, 4 * half + lane / 8);
 #pragma unroll
@@ -47,7 +48,8 @@ struct MmaMainloop {
       for (int slice = 0; slice < 2; slice++)
 #pragma unroll
         for (int i = 0; i < C::kTiles; i++)
-          mma<typename C::Operand>(&sums[i][4 * eight], fragments[slice][i], b[2 * slice], b[2 * slice + 1]);
+          mma<typename C::Operand>(&sums[i][4 * eight], fragments[slice][i], b[2 * slice],
+                                   b[2 * slice + 1]);
     }
   }
 
@@ -57,7 +59,8 @@ struct MmaMainloop {
  private:
   // The swizzle puts the same piece of eight neighbouring tokens in different banks.
   DEVICE u8* piece(u32 of_step, int token, int index) const {
-    return ring + of_step % C::kStages * C::kTileBytes + token * kStepBytes + (index ^ token % 8) * 16;
+    return ring + of_step % C::kStages * C::kTileBytes + token * kStepBytes +
+           (index ^ token % 8) * 16;
   }
 
   DEVICE void fetch(u32 of_step) {

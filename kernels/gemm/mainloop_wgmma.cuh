@@ -33,12 +33,15 @@ struct WgmmaMainloop : TokenRing<C> {
     if constexpr (kMoveRegisters) claim_registers<kConsumerRegisters>();
   }
 
-  DEVICE void begin(typename C::Accumulators& sums, const Operands<C>&, const Tile&) { this->pin_all(sums); }
+  DEVICE void begin(typename C::Accumulators& sums, const Operands<C>&, const Tile&) {
+    this->pin_all(sums);
+  }
 
   // `half_step` counts from the start of the stage.
-  DEVICE void multiply(typename C::Accumulators& sums, const typename C::Fragments& fragments, int half_step) {
-    const u32 tile =
-        this->stage_address() + (half_step / 2 * C::kTileBytes + half_step % 2 * kStepBytes / 2) / 16;
+  DEVICE void multiply(typename C::Accumulators& sums, const typename C::Fragments& fragments,
+                       int half_step) {
+    const u32 tile = this->stage_address() +
+                     (half_step / 2 * C::kTileBytes + half_step % 2 * kStepBytes / 2) / 16;
     wgmma_fence();
 #pragma unroll
     for (int slice = 0; slice < 2; slice++)

@@ -23,8 +23,10 @@ template <class C>
 struct TokenStream {
   static constexpr bool kFull = C::kIn % (C::kSplitK * C::kStageK) == 0;
   static constexpr int kAcross = C::kStageK / 16, kDown = C::kThreads / kAcross;
-  static constexpr int kPieces = ceil_div(C::kTokens, kDown), kVectors = sizeof(typename C::Incoming);
-  static constexpr int kTokenBytes = (C::kInt8 ? round_up(C::kIn, 16) : C::kIn) * sizeof(typename C::Incoming);
+  static constexpr int kPieces = ceil_div(C::kTokens, kDown),
+                       kVectors = sizeof(typename C::Incoming);
+  static constexpr int kTokenBytes =
+      (C::kInt8 ? round_up(C::kIn, 16) : C::kIn) * sizeof(typename C::Incoming);
   // Whether a thread can hold the next stage through a product. In a small block it is too much.
   static constexpr bool kAhead = kPieces * kVectors <= 8;
   static constexpr bool kNeedsZeros = !kFull || !kAhead;
@@ -36,7 +38,8 @@ struct TokenStream {
 
   DEVICE TokenStream(const u8* x, int first_token, int tokens, int k_begin, int k_end) {
     const int token = threadIdx.x / kAcross, input = threadIdx.x % kAcross * 16;
-    global = x + u64(first_token + token) * kTokenBytes + (k_begin + input) * sizeof(typename C::Incoming);
+    global = x + u64(first_token + token) * kTokenBytes +
+             (k_begin + input) * sizeof(typename C::Incoming);
     shared_offset = token * C::kPitch + staged_offset<typename C::Operand>(input);
     tokens_left = tokens - token;
     bytes_left = (k_end - k_begin - input) * int(sizeof(typename C::Incoming));

@@ -44,7 +44,9 @@ struct WeightStream {
 
   // Sends the codes that the next fetch will load to the L2 cache.
   DEVICE void prefetch(int k_end) const {
-    each_row(k_end, [](int, int, const u8* row_codes, const typename C::Scale*) { prefetch_line(row_codes); });
+    each_row(k_end, [](int, int, const u8* row_codes, const typename C::Scale*) {
+      prefetch_line(row_codes);
+    });
   }
 
   DEVICE void fetch(int k_end) {
@@ -53,8 +55,8 @@ struct WeightStream {
       if constexpr (C::kInterleave) {
 #pragma unroll
         for (int word = 0; word < 4; word++)
-          piece.loaded[word] =
-              load_piece<C::kRowBytes, 1>(row_codes + 16 * word, C::kRowBytes - k / 4 - 16 * word)[0];
+          piece.loaded[word] = load_piece<C::kRowBytes, 1>(row_codes + 16 * word,
+                                                           C::kRowBytes - k / 4 - 16 * word)[0];
       } else {
         piece.template load<(C::kWarpsK > 1)>(weight, row_codes);
       }
@@ -69,9 +71,10 @@ struct WeightStream {
   template <class Visit>
   DEVICE void each_row(int k_end, Visit visit) const {
     const int features = k < k_end ? features_left : 0;
-    const u32 group = C::kGroups == 1  ? 0
-                      : C::kInterleave ? lesser((k + threadIdx.x % 4 * 48) / C::kGroup, C::kGroups - 1)
-                                    : k / C::kGroup;
+    const u32 group = C::kGroups == 1 ? 0
+                      : C::kInterleave
+                          ? lesser((k + threadIdx.x % 4 * 48) / C::kGroup, C::kGroups - 1)
+                          : k / C::kGroup;
 #pragma unroll
     for (int base = 0; base < C::kBases; base++)
 #pragma unroll
@@ -90,7 +93,8 @@ struct WarpProduct {
   Words codes[C::kBases][C::kRows];
   u32 scales[C::kBases][C::kRows];  // a 16-bit pair with kFold, else a float
 
-  // The pins free the K tile's registers for the next fetch, which otherwise costs two copies of each.
+  // The pins free the K tile's registers for the next fetch, which otherwise costs two copies of
+  // each.
   DEVICE void take(const LaneWeights<C>& k_tile) {
 #pragma unroll
     for (int i = 0; i < C::kBases * C::kRows; i++) {
@@ -101,7 +105,8 @@ struct WarpProduct {
         pin(codes[base][row][word]);
       }
       const float scale = to_float(k_tile.scales[base][row]);
-      scales[base][row] = C::kFold ? round_pair<typename C::Operand>(scale, scale) : __float_as_uint(scale);
+      scales[base][row] =
+          C::kFold ? round_pair<typename C::Operand>(scale, scale) : __float_as_uint(scale);
       if constexpr (!C::kScaleLast) pin(scales[base][row]);
     }
   }
@@ -115,8 +120,9 @@ struct WarpProduct {
       for (int term = 0; term < C::kTerms; term++)
 #pragma unroll
         for (int i = 0; i < C::kTokenTiles; i++)
-          tokens[term][i] = at<typename C::Fragment>(inputs + (term * C::kTokens + 8 * i) * pitch +
-                                         staged_offset<typename C::Operand>(first_input<C>(0, word)));
+          tokens[term][i] =
+              at<typename C::Fragment>(inputs + (term * C::kTokens + 8 * i) * pitch +
+                                       staged_offset<typename C::Operand>(first_input<C>(0, word)));
 #pragma unroll
       for (int tile = 0; tile < C::kTiles; tile++) {
         if constexpr (C::kSumInPlace) {

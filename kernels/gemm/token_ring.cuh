@@ -48,12 +48,15 @@ struct TokenRing {
 #pragma unroll
     for (int i = 0; i < C::kStageSteps; i++)
       tma_load(ring + next.slot * C::kStageBytes + i * C::kTileBytes, map,
-               k * sizeof(typename C::Operand) + i * kStepBytes, first_token, &barriers.filled[next.slot]);
+               k * sizeof(typename C::Operand) + i * kStepBytes, first_token,
+               &barriers.filled[next.slot]);
   }
 
   DEVICE void await_stage() { wait_for_phase(&barriers.filled[next.slot], next.parity); }
 
-  DEVICE u32 stage_address() const { return wgmma_address(ring) + next.slot * (C::kStageBytes / 16); }
+  DEVICE u32 stage_address() const {
+    return wgmma_address(ring) + next.slot * (C::kStageBytes / 16);
+  }
 
   // Returns once the group of wgmmas before this one is done, and has let go of its operands.
   DEVICE void retire(bool first_of_stage, bool last_of_stage) {

@@ -62,8 +62,8 @@ DEVICE void unpack(const Operands<C>& operands, u32 thread) {
     for (int row = 0; row < C::kFeaturesEach; row++) {
       if (row >= rows) continue;
       codes[base][row] = load_with_neighbours<u16>(first_codes + row * C::kRowBytes);
-      scales[base][row] =
-          load_with_neighbours<typename C::Scale>(first_scale + (C::kMatrixScale ? 0 : row * C::kGroups));
+      scales[base][row] = load_with_neighbours<typename C::Scale>(
+          first_scale + (C::kMatrixScale ? 0 : row * C::kGroups));
     }
   }
 
@@ -72,7 +72,8 @@ DEVICE void unpack(const Operands<C>& operands, u32 thread) {
   for (int row = 0; row < C::kFeaturesEach; row++) {
     Octet<typename C::Value> octet;
 #pragma unroll
-    for (int base = 0; base < C::kBases; base++) octet.add(codes[base][row], to_float(scales[base][row]));
+    for (int base = 0; base < C::kBases; base++)
+      octet.add(codes[base][row], to_float(scales[base][row]));
     octet.store(out + row * C::kIn, row < rows);
   }
 }

@@ -2,7 +2,8 @@
 //
 // Activations reach the tensor cores in their stored order, so each lane of a quad needs a few bits
 // of every word. The lanes share the loading: each fetches 64 of the next 256 inputs for the quad's
-// features, recodes them, and passes them on through the warp's own staging buffer of shared memory.
+// features, recodes them, and passes them on through the warp's own staging buffer of shared
+// memory.
 #pragma once
 #include "common/codes.cuh"
 #include "common/memory.cuh"
@@ -10,15 +11,17 @@
 
 template <class C>
 struct WeightStaging {
-  static constexpr int kHalves = 64 / (C::kStepK / 2);        // half steps in one lane's 64 inputs
-  Words codes[C::kBases][C::kLaneFeatures][4][kHalves * 8 + 2];  // the 2 spreads a quad over the banks
+  static constexpr int kHalves = 64 / (C::kStepK / 2);  // half steps in one lane's 64 inputs
+  Words codes[C::kBases][C::kLaneFeatures][4]
+             [kHalves * 8 + 2];  // the 2 spreads a quad over the banks
   Vector<u32, C::kLaneFeatures> scales[C::kScaleLast ? 1 : C::kBases][C::kScaleLast ? 1 : 32];
 };
 
 template <class C>
 struct WeightLoader {
   // float16 lacks the range for other scale types, so each feature's scales are brought near one.
-  static constexpr bool kNormalize = !C::kScaleLast && kSame<typename C::Value, Half> && !kSame<typename C::Scale, Half>;
+  static constexpr bool kNormalize =
+      !C::kScaleLast && kSame<typename C::Value, Half> && !kSame<typename C::Scale, Half>;
 
   const Weight<C>& weight;
   WeightStaging<C>& staging;
@@ -34,7 +37,8 @@ struct WeightLoader {
   Words words[C::kBases][C::kLaneFeatures];
   Vector<u32, C::kLaneFeatures> scales[C::kBases];
 
-  DEVICE WeightLoader(const Weight<C>& weight, WeightStaging<C>& staging) : weight(weight), staging(staging) {}
+  DEVICE WeightLoader(const Weight<C>& weight, WeightStaging<C>& staging)
+      : weight(weight), staging(staging) {}
 
   DEVICE void aim(const Tile& tile) {
     first_feature = tile.first_feature + threadIdx.x / 4 * C::kLaneFeatures;
@@ -73,7 +77,8 @@ struct WeightLoader {
           (C::kMatrixScale ? base : (plane + first_feature) * C::kGroups + u32(next_k) / C::kGroup);
 #pragma unroll
       for (int row = 0; row < C::kLaneFeatures; row++) {
-        const int its_part = (base * C::kLaneFeatures + row) * parts / (C::kBases * C::kLaneFeatures);
+        const int its_part =
+            (base * C::kLaneFeatures + row) * parts / (C::kBases * C::kLaneFeatures);
         if (its_part != part || row >= rows) continue;
         fetched_codes[base][row].load(weight, codes + row * C::kRowBytes);
         if constexpr (!C::kScaleLast)
@@ -98,8 +103,9 @@ struct WeightLoader {
           Words piece;
 #pragma unroll
           for (int i = 0; i < 4; i++)
-            piece[i] = kSame<typename C::Operand, Int8> ? recode(stored[i])
-                                            : spread(recode(stored[2 * half + i / 2]), i % 2);
+            piece[i] = kSame<typename C::Operand, Int8>
+                           ? recode(stored[i])
+                           : spread(recode(stored[2 * half + i / 2]), i % 2);
           staging.codes[base][row][member][8 * half + quad] = piece;
         }
         if constexpr (!C::kScaleLast) {
@@ -117,7 +123,8 @@ struct WeightLoader {
 
   // `half_step` counts from the start of the K tile.
   DEVICE void read(int half_step) {
-    const int loader = half_step / WeightStaging<C>::kHalves, half = half_step % WeightStaging<C>::kHalves;
+    const int loader = half_step / WeightStaging<C>::kHalves,
+              half = half_step % WeightStaging<C>::kHalves;
 #pragma unroll
     for (int base = 0; base < C::kBases; base++) {
 #pragma unroll

@@ -26,7 +26,8 @@ struct GemvTraits : Config {
   static constexpr int kRepeats = (Config::kGroups == 1 ? 2 : 1) * (Config::kInt8 ? 2 : 1);
 };
 
-// One warp's weights for a K tile. A lane holds 64 inputs of features quad and quad + 8 of each tile.
+// One warp's weights for a K tile. A lane holds 64 inputs of features quad and quad + 8 of each
+// tile.
 template <class C>
 struct KTileWeights {
   CodePiece<C> codes[C::kTiles][C::kBases][2] = {};
@@ -45,7 +46,8 @@ struct KTileWeights {
 
   DEVICE void load(u32 k) {
     const u32 input = k + threadIdx.x % 4 * 64;
-    const u32 group = C::kIn % kTileK ? lesser(input / C::kGroup, C::kGroups - 1) : input / C::kGroup;
+    const u32 group =
+        C::kIn % kTileK ? lesser(input / C::kGroup, C::kGroups - 1) : input / C::kGroup;
 #pragma unroll
     for (int i = 0; i < C::kTiles * C::kBases * 2; i++) {
       const int tile = i / 2 / C::kBases, base = i / 2 % C::kBases, half = i % 2,
@@ -55,12 +57,12 @@ struct KTileWeights {
           feature + 8 > C::kFeatures && feature + threadIdx.x % 32 / 4 >= C::kFeatures)
         continue;
       if (C::kIn % kTileK == 0 || input < C::kIn)
-        codes[tile][base][half].load(weight,
-                                     first_codes + k / 4 + plane * C::kRowBytes + feature * C::kRowBytes);
+        codes[tile][base][half].load(
+            weight, first_codes + k / 4 + plane * C::kRowBytes + feature * C::kRowBytes);
       if constexpr (!C::kScaleLast)
         scales[tile][base][half] =
             C::kMatrixScale ? first_scales[base]
-                         : (first_scales + group + plane * C::kGroups)[feature * C::kGroups];
+                            : (first_scales + group + plane * C::kGroups)[feature * C::kGroups];
     }
   }
 
@@ -140,7 +142,9 @@ struct Gemv {
         weights(weight, first_feature) {}
 
   DEVICE int feature() const { return first_feature + threadIdx.x; }
-  DEVICE bool owns_output() const { return threadIdx.x < C::kFeatures && feature() >= wanted_feature; }
+  DEVICE bool owns_output() const {
+    return threadIdx.x < C::kFeatures && feature() >= wanted_feature;
+  }
 
   DEVICE bool has_k_tile(int round) const {
     return (round + 1) * C::kWarps <= C::kNumKTiles || round * C::kWarps + warp < C::kNumKTiles;

@@ -56,7 +56,8 @@ struct StoredValues {
 // One warp's K tile in shared memory.
 template <class C>
 struct KTileInputs {
-  Words words[C::kDigits][4 * 4 + 4];  // by a lane's word of codes, then by member; 4 spread the banks
+  Words words[C::kDigits]
+             [4 * 4 + 4];  // by a lane's word of codes, then by member; 4 spread the banks
 
   DEVICE void write_quantized(const LaneValues& lane, const Quantization& quantization) {
     auto bytes = [&](const float (&x)[4]) { return quantization.as_bytes(x[0], x[1], x[2], x[3]); };

@@ -9,13 +9,14 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-from forced import BFLOAT, FLOAT, HALF, gemv, problem
+from forced import BFLOAT, FLOAT, HALF, gemm_small, gemv, problem
 from tiny_decoders import engine_logits, tiny_model
 
 from bitlinear.backends.base import BackendUnavailable
 from bitlinear.backends.cuda import compiler, products
-from bitlinear.backends.cuda.interface import KNOWN_HARDWARE
+from bitlinear.backends.cuda.interface import KNOWN_HARDWARE, Kernel
 from bitlinear.backends.cuda.planner.plan import plan
+from bitlinear.backends.cuda.source import config_struct
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
@@ -62,6 +63,59 @@ def test_the_kernels_of_generation_compile(hardware):
         assert "warning" not in log and " 0 bytes spill stores" in log, log
     families = {kernel.name.removeprefix("bitlinear_") for kernel in kernels}
     assert families == {"fused_gemv", "rms_norm", "rope", "attention", "attention_reduce"}
+
+
+TWO_IN_ONE = """
+#include "gemm/gemm_small.cuh"
+#include "gemv/gemv.cuh"
+
+template <class C>
+DEVICE void one_token(const Operands<C>& operands) {
+  using Body = Gemv<C, PlainToken<C>>;
+  PlainToken<C> token{reinterpret_cast<const typename C::Value*>(operands.x)};
+  Body gemv(at<typename Body::Shared>(shared_memory()), operands.weight, token, 0);
+  const float result = gemv.run();
+  if (gemv.owns_output()) store_output(operands.out + gemv.feature(), result);
+}
+
+template <class C>
+DEVICE void few_tokens(const Operands<C>& operands) {
+  GemmSmall<C>(operands, at<typename GemmSmall<C>::Shared>(shared_memory()), 0).run();
+}
+
+struct Both {
+  Operands<GemvTraits<First>> first;
+  Operands<GemmSmallTraits<Second>> second;
+};
+
+extern "C" __global__ void both(const Both operands) {
+  one_token(operands.first);
+  __syncthreads();
+  few_tokens(operands.second);
+}
+"""
+
+
+def test_two_configs_compile_into_one_kernel(target):
+    problems = problem(16, 512, group=128), problem(16, 1024, 2, activations="int8", dtype=HALF)
+    variants = gemv(), gemm_small(16, 4, quantize_here=True)
+    configs = [
+        config_struct(name, variant.settings(settings))
+        for name, variant, settings in zip(("First", "Second"), variants, problems, strict=True)
+    ]
+    source = "\n".join(['#include "common/types.cuh"', *configs, TWO_IN_ONE])
+    launch = target.gpu.load(Kernel("both", source, 64, 32 << 10, 2 * products.OPERANDS))
+    calls, arguments = [], []
+    for settings, rows in zip(problems, (1, 3), strict=True):
+        case = target.case(settings)
+        x = case.input(rows, dtype=settings.dtype)
+        out = x.new_full((rows, 16), torch.nan)
+        weight = (case.packed.data.data_ptr(), case.packed.scales.data_ptr(), 0, 16)
+        arguments += [x.data_ptr(), out.data_ptr(), 0, rows, 0, *weight]
+        calls.append((case, x, out))
+    launch(1, *arguments)
+    for case, x, out in calls:
+        case.check(x, out)
 
 
 def test_kernels_include_only_their_own_files():

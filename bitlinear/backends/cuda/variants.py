@@ -1,8 +1,7 @@
 """The kernel families, and the compile-time settings that make one variant of each."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 
@@ -71,7 +70,9 @@ class Variant:
         }
 
     def source(self, problem: Problem) -> str:
-        return kernel_source(f"{self.folder}/{self.family}", self.settings(problem), self.preamble())
+        return kernel_source(
+            f"{self.folder}/{self.family}", self.settings(problem), self.preamble()
+        )
 
 
 @dataclass(frozen=True)
