@@ -76,6 +76,11 @@ DEVICE void prefetch_line(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+// A barrier of kThreads threads, in whole warps. Number 0 is that of __syncthreads.
+template <int kThreads> DEVICE void sync_threads(int number) {
+  asm volatile("bar.sync %0, %1;" ::"r"(number), "n"(kThreads) : "memory");
+}
+
 // ---- Loads ----
 
 #define LOAD(hint)                                                                 \
@@ -200,6 +205,14 @@ template <int kCount> DEVICE void give_up_registers() {
 
 template <int kCount> DEVICE void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
+}
+
+// Copies a run of bytes, and counts them on the barrier. Addresses and size are multiples of 16.
+DEVICE void bulk_load(void* shared, const void* global, int bytes, u64* barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(barrier))
+      : "memory");
 }
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) {

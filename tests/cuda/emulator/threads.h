@@ -88,6 +88,7 @@ struct Block {
   Index index;
   Barrier barrier;
   Warp warps[32];
+  Barrier named_barriers[16];
   bool holds(const void* address, int bytes) const {
     return address >= shared &&
            static_cast<const unsigned char*>(address) + bytes <= shared + shared_bytes;
@@ -153,6 +154,7 @@ inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __frcp_rn(float value) { return 1 / value; }
 inline float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
+#define __popc __builtin_popcount
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, int shift) {
   return (1ull * high << 32 | low) >> shift;

@@ -46,6 +46,13 @@ inline void prefetch_to_l2(const void* global, int bytes) {
 
 inline void prefetch_line(const void*) {}
 
+template <int kThreads>
+void sync_threads(int number) {
+  require(0 < number && number < 16, "barrier number");
+  self->block->named_barriers[number].size = kThreads;
+  self->block->named_barriers[number].pass();
+}
+
 template <bool kWholeLine>
 Words load_streaming(const void* global) {
   require(u64(global) % 16 == 0, "load alignment");
@@ -163,6 +170,13 @@ void claim_registers() {}
 
 inline u8* swizzled(const u8* address) {
   return reinterpret_cast<u8*>(u64(address) ^ (u64(address) >> 3 & 0x70));
+}
+
+inline void bulk_load(void* shared, const void* global, int bytes, u64* barrier) {
+  require((u64(shared) | u64(global) | bytes) % 16 == 0, "bulk copy alignment");
+  require(self->block->holds(shared, bytes), "bulk copy outside shared memory");
+  memcpy(shared, global, bytes);
+  count_bytes(barrier, bytes);
 }
 
 inline void prefetch_tensor_map(const TensorMap&) {}
