@@ -93,21 +93,24 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 def rebatched(batches: list[Batch]) -> list[Batch]:
     """The same samples in a few even batches. Only for models that take the batch axis first."""
     result = []
-    for layout, run in groupby(map(_with_batch_axis, batches), _layout):
+    for layout, run in groupby(map(with_batch_axis, batches), layout_of):
         alike = list(run)
         if layout is None:
             result += alike
             continue
-        columns = [torch.cat(column) for column in zip(*map(_values, alike), strict=True)]
+        columns = values_of(joined(alike))
         count = ceil_div(_FEW_BATCHES * len(alike), len(batches))
         if not columns[0].is_floating_point():
             count = max(count, ceil_div(columns[0].numel(), _MOST_TOKENS))
-        positional, keys = len(alike[0].args), alike[0].kwargs
         for values in zip(*(column.chunk(count) for column in columns), strict=True):
-            result.append(
-                Batch(values[:positional], dict(zip(keys, values[positional:], strict=True)))
-            )
+            result.append(_holding(values, alike[0]))
     return result
+
+
+def joined(alike: list[Batch]) -> Batch:
+    """One batch of all the samples in batches of one layout."""
+    columns = zip(*map(values_of, alike), strict=True)
+    return _holding(tuple(map(torch.cat, columns)), alike[0])
 
 
 def float_outputs(output: Any) -> list[torch.Tensor]:
@@ -142,7 +145,12 @@ def _logits(output: Any) -> Any:
     return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
 
 
-def _with_batch_axis(batch: Batch) -> Batch:
+def _holding(values: tuple[Any, ...], like: Batch) -> Batch:
+    positional = len(like.args)
+    return Batch(values[:positional], dict(zip(like.kwargs, values[positional:], strict=True)))
+
+
+def with_batch_axis(batch: Batch) -> Batch:
     """A bare run of token ids is one sample."""
     match batch:
         case Batch((torch.Tensor(ndim=1) as ids,), kwargs) if not kwargs:
@@ -150,13 +158,13 @@ def _with_batch_axis(batch: Batch) -> Batch:
     return batch
 
 
-def _values(batch: Batch) -> list[Any]:
+def values_of(batch: Batch) -> list[Any]:
     return [*batch.args, *batch.kwargs.values()]
 
 
-def _layout(batch: Batch) -> object:
+def layout_of(batch: Batch) -> object:
     """Equal for batches that can be joined; None if this one cannot be."""
-    values = _values(batch)
+    values = values_of(batch)
     if not all(isinstance(value, torch.Tensor) and value.dim() for value in values):
         return None
     if len({len(value) for value in values}) != 1 or max(value.dim() for value in values) < 2:

@@ -40,7 +40,9 @@ def own_text(model: nn.Module) -> list[Batch]:
     return [Batch((), {"input_ids": row}) for row in tokens.split(1)]
 
 
-def sample_tokens(model: Any, count: int, length: int, seed: int) -> torch.Tensor:
+def sample_tokens(
+    model: Any, count: int, length: int, seed: int, rows_at_once: int = _ROWS_AT_ONCE
+) -> torch.Tensor:
     """`[count, length]` tokens from the model's unaltered distribution, the same on every call."""
     from transformers import GenerationConfig
 
@@ -62,7 +64,7 @@ def sample_tokens(model: Any, count: int, length: int, seed: int) -> torch.Tenso
                 starts[::2] = own_settings.bos_token_id
             parts = [
                 model.generate(part, attention_mask=torch.ones_like(part))
-                for part in starts.split(_ROWS_AT_ONCE)
+                for part in starts.split(rows_at_once)
             ]
     finally:
         model.generation_config = own_settings
