@@ -2,8 +2,8 @@
 
 Records point at the model's own tensors, which are contiguous, aligned and on one device. They
 last as long as the ops and hash by identity, so a backend can cache by them. Activations are
-`[rows, width]` in the model's dtype, except the residual stream, which is float32.
-`torch_decoder.py` is the reference for every operation.
+`[rows, width]` in the model's dtype or wider, and the residual stream is float32.
+`torch_decoder/` is the reference for every operation.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -130,15 +130,14 @@ class Sequences:
     """What the steps of a batch read and the sampler advances. Both tensors are int64 [batch]."""
 
     tokens: torch.Tensor  # the next input, or -1 after logits that were not finite
-    positions: torch.Tensor  # of those tokens, always below the capacity
-    capacity: int
+    positions: torch.Tensor  # of those tokens
 
 
 class Chunk(NamedTuple):
-    """The rows of a prompt: for each sequence equally many positions from `start`, padding last."""
+    """Part of the prompts: equally many rows of each, padding last. Both are int64 [batch]."""
 
-    start: int  # 0 begins new sequences, whatever state there was
-    lengths: torch.Tensor  # int64 [batch]: the real tokens, 0 for a prompt that ended earlier
+    starts: torch.Tensor  # the first row's position; 0 begins anew, whatever state there was
+    lengths: torch.Tensor  # the real tokens; 0 for a prompt that has ended, whose state stays
 
 
 class Sampling(NamedTuple):
@@ -163,8 +162,14 @@ class Mixer(Protocol):
     # The state that cannot be rewound, unlike a KV cache. The engine may save and restore it.
     recurrent: Sequence[torch.Tensor]
 
+    def reserve(self, capacity: int) -> bool:
+        """Make room for so many positions and keep the state, or with 0 free it.
+
+        Returns whether captured work is still valid. A new mixer has no room.
+        """
+
     def prefill(self, inputs: Sequence[torch.Tensor], chunk: Chunk) -> torch.Tensor:
-        """Padding lies within the capacity. It gives finite outputs and changes no later one."""
+        """Padding may lie past the capacity. It changes no state, and its outputs are not read."""
 
     def step(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
         """One token of each sequence, at its position."""
@@ -173,11 +178,11 @@ class Mixer(Protocol):
 class Sampler(Protocol):
     """Chooses the next tokens, and keeps the history that penalties need."""
 
-    def start(self, sampling: Sampling, prompts: torch.Tensor) -> Hashable:
+    def start(self, sampling: Sampling, prompts: torch.Tensor, new_tokens: int) -> Hashable:
         """Begin a request. Work that was captured under an equal returned key is still valid.
 
-        prompts: int64 [batch, width] on the CPU, padded on the left with -1. The width and the new
-        tokens together fit the capacity.
+        prompts: int64 [batch, width] on the CPU, padded on the left with -1.
+        new_tokens: the most that will be chosen.
         """
 
     def choose(self, logits: torch.Tensor) -> None:
@@ -193,13 +198,13 @@ class Sampler(Protocol):
 class DecoderOps(Protocol):
     """Made by a backend's `decoder_ops(device, dtype, stages)`, once for a model.
 
-    `stages` holds the layers of each call of `project`, `add_to` and `sample` in a step's order
-    (for experts, the router), so that a backend can fetch the next weights early. Whatever a
-    backend cannot do, it refuses with Unsupported.
+    `stages` holds the layers of a step in their order, those with one input together (for experts,
+    the router), so that a backend can fetch the next weights early. Whatever a backend cannot do,
+    it refuses with Unsupported.
     """
 
     # How many steps the host queues before it waits for a token. Above 0 launches are taken to be
-    # dear: batches and prompts are padded to a few sizes, and a prompt's first chunk is captured.
+    # dear: batches and prompts are padded to a few sizes, and the chunks are captured too.
     steps_ahead: int
 
     def running(self) -> AbstractContextManager[object]:
@@ -216,8 +221,18 @@ class DecoderOps(Protocol):
     ) -> torch.Tensor | None:
         """Add the layer's output to the residual, or return it as the next prologue's `pending`."""
 
+    def add_mlp(
+        self,
+        gate_up: Sequence[Linear],
+        gate: Gate,
+        inner_norm: Norm | None,
+        down: Linear,
+        prologue: Prologue,
+    ) -> torch.Tensor | None:
+        """Like `add_to` for a gated MLP, where the residual is `prologue.x`."""
+
     def add_experts(self, experts: Experts, prologue: Prologue) -> torch.Tensor | None:
-        """Like `add_to`, where the residual is `prologue.x`."""
+        """The same for experts."""
 
     def mixers(self, specs: Sequence[Attention | DeltaNet], sequences: Sequences) -> list[Mixer]:
         """A mixer for each block."""

@@ -1,185 +1,277 @@
-"""One description for the decoders of the Llama family, read off a transformers model."""
+"""Bind a row of `architectures.py` to a model's tensors, in the records that backends take."""
 
-from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from bitlinear.backends.cuda.products import ALIGNMENT
+from bitlinear.architectures import ARCHITECTURES, DELTA_NET, Architecture, Half
+from bitlinear.backends.decoder import (
+    Attention,
+    DeltaNet,
+    Embedding,
+    Experts,
+    Gate,
+    Linear,
+    Norm,
+    Rope,
+    Unsupported,
+)
+from bitlinear.decoding import inspection
 from bitlinear.layer import BitLinear
 from bitlinear.packing import FLOAT_DTYPES
+from bitlinear.transforms import InputRMSNorm
 
-# A look-alike may compute something else, so only these classes of transformers itself count.
-_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "BitNet")
-_PARTS = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding")
-# The others change their angles as the sequence grows. "dynamic" does so only past the limit.
-_FIXED_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3")
-
-# enum Gate in kernels/decoder/math.cuh, by the class of the activation.
-NO_GATE = 0
-_GATES = {"SiLU": 1, "SiLUActivation": 1, "ReLUSquaredActivation": 2}
+_GATES: dict[str, Gate] = {
+    "SiLU": "silu",
+    "SiLUActivation": "silu",
+    "ReLUSquaredActivation": "relu2",
+}
+_ALIGNMENT = 16  # bytes that kernels load at once
 
 
-class Unsupported(Exception):
-    """Why the fast path cannot serve a model or a request."""
-
-
-class Norm(NamedTuple):
-    weight: torch.Tensor
-    eps: float
+class Mlp(NamedTuple):
+    gate_up: tuple[Linear, ...]
+    gate: Gate
+    inner_norm: Norm | None
+    down: Linear
 
 
 class Block(NamedTuple):
-    input_norm: Norm
-    query_key_value: tuple[nn.Module, ...]
-    head_norms: tuple[Norm, Norm] | None  # of the queries and of the keys
-    attention_norm: Norm | None
-    output: nn.Module
-    mlp_norm: Norm
-    gate_up: tuple[nn.Module, ...]
-    gate: int
+    mixer_norm: Norm
+    inputs: tuple[Linear, ...]
+    mixer: Attention | DeltaNet
     inner_norm: Norm | None
-    down: nn.Module
-
-
-class Heads(NamedTuple):
-    queries: int
-    keys: int
-    size: int
-    scaling: float
+    output: Linear
+    mlp_norm: Norm
+    mlp: Mlp | Experts
 
 
 class Decoder(NamedTuple):
-    embedding: nn.Module
+    embedding: Embedding
     blocks: tuple[Block, ...]
     final_norm: Norm
-    head: nn.Module
-    rotary: nn.Module
-    heads: Heads
+    head: Linear
     dtype: torch.dtype
     device: torch.device
-    # Differs once anything that a captured graph has baked in has changed.
-    fingerprint: tuple[object, ...]
+
+    def stages(self) -> list[tuple[Linear, ...]]:
+        """A step's layers in their order, those with one input together."""
+        stages = []
+        for block in self.blocks:
+            mlp = block.mlp
+            stages += [block.inputs, (block.output,)]
+            stages += [mlp.gate_up, (mlp.down,)] if isinstance(mlp, Mlp) else [(mlp.router,)]
+        return [*stages, (self.head,)]
 
 
-def describe(model: Any, length: int) -> Decoder:
-    """The decoder, if the fast path computes the same as `model` on `length` positions."""
-    family = type(model).__name__.removesuffix("ForCausalLM")
-    if family not in _FAMILIES:
-        raise Unsupported(f"{type(model).__name__} is not one of {', '.join(_FAMILIES)}")
-    modules = dict(model.named_modules(remove_duplicate=False))
-    for name, module in modules.items():
-        _check_module(name or "the model", module, family)
-    if not any(isinstance(module, BitLinear) for module in modules.values()):
-        raise Unsupported("the model has no BitLinear layers")
-
-    body, config = model.model, model.config
-    attention = body.layers[0].self_attn
-    heads = Heads(
-        config.num_attention_heads,
-        config.num_key_value_heads,
-        attention.head_dim,
-        attention.scaling,
-    )
-    _check_config(config, body.rotary_emb, heads, length)
-    weight = body.embed_tokens.weight
-    if weight.dtype not in FLOAT_DTYPES:
-        raise Unsupported(f"the model is in {weight.dtype}")
-    return Decoder(
-        body.embed_tokens,
-        tuple(map(_block, body.layers[: config.num_hidden_layers])),
-        _norm(body.norm),
-        model.lm_head,
-        body.rotary_emb,
-        heads,
-        weight.dtype,
-        weight.device,
-        (heads, *_fingerprint(modules, weight.dtype, weight.device)),
-    )
+def describe(model: Any) -> Decoder:
+    """The decoder, if it computes the same as `model` on lengths that `check_length` allows."""
+    architecture = ARCHITECTURES.get(model.config.model_type)
+    if architecture is None:
+        raise Unsupported(f"{type(model).__name__} has no fused decoder")
+    return _Binder(model, architecture).decoder()
 
 
-def _check_module(name: str, module: nn.Module, family: str) -> None:
-    kind = type(module)
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    # transformers leaves hooks of its own behind once it has been asked for hidden states.
-    foreign = any(not getattr(hook, "__module__", "").startswith("transformers.") for hook in hooks)
-    if foreign or "forward" in vars(module):
-        raise Unsupported(f"{name} has hooks, such as those of offloading")
-    if name.endswith("act_fn"):
-        known = kind.__name__ in _GATES
-    elif name.endswith(("_proj", "lm_head")):
-        known = kind in (BitLinear, nn.Linear)
-    elif kind.__module__.startswith("transformers."):
-        known = kind.__name__.removeprefix(family) in _PARTS
-    else:
-        known = kind in (nn.Embedding, nn.ModuleList) or ".input_transform" in name
-    if not known:
-        raise Unsupported(f"{name} is a {kind.__module__}.{kind.__name__}")
-    if isinstance(module, BitLinear) and module.backend == "fallback":
-        raise Unsupported(f'{name} has backend="fallback"')
-    if module.training and getattr(module, "attention_dropout", None):
-        raise Unsupported("the model is in training mode, with dropout")
-
-
-def _check_config(config: Any, rotary: Any, heads: Heads, length: int) -> None:
-    if rotary.rope_type not in _FIXED_ROPE_TYPES or length > config.max_position_embeddings:
-        raise Unsupported(f"rope type {rotary.rope_type!r} changes with the length")
-    if 2 * len(rotary.inv_freq) != heads.size:
-        raise Unsupported("the rotary embedding covers only part of a head")
-    if heads.size % 16 or heads.size > 256:
-        raise Unsupported(f"the head size {heads.size} is not a multiple of 16 up to 256")
-    if config.hidden_size % 2 or config.intermediate_size % 2:
-        raise Unsupported("the model has an odd width")
-    if not getattr(config, "is_causal", True):
-        raise Unsupported("the attention is not causal")
+def check_length(model: Any, positions: int) -> None:
+    config = inspection.text_config(model)
+    inspection.check_rope(_body(model).rotary_emb, positions)
     window = getattr(config, "sliding_window", None)
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
-    if window and slides and length > window:
+    if window and slides and positions > window:
         raise Unsupported(f"the request is longer than the sliding window of {window} tokens")
 
 
-def _block(layer: Any) -> Block:
-    attention, mlp = layer.self_attn, layer.mlp
-
-    def optional_norm(owner: nn.Module, name: str) -> Norm | None:
-        return _norm(owner._modules[name]) if name in owner._modules else None
-
-    query_norm, key_norm = optional_norm(attention, "q_norm"), optional_norm(attention, "k_norm")
-    return Block(
-        _norm(layer.input_layernorm),
-        (attention.q_proj, attention.k_proj, attention.v_proj),
-        (query_norm, key_norm) if query_norm and key_norm else None,
-        optional_norm(attention, "attn_sub_norm"),
-        attention.o_proj,
-        _norm(layer.post_attention_layernorm),
-        (mlp.gate_proj, mlp.up_proj),
-        _GATES[type(mlp.act_fn).__name__],
-        optional_norm(mlp, "ffn_sub_norm"),
-        mlp.down_proj,
-    )
+def _body(model: Any) -> Any:
+    return getattr(model.model, "language_model", model.model)
 
 
-def _norm(module: Any) -> Norm:
-    if not hasattr(module, "variance_epsilon"):
-        raise Unsupported(f"a {type(module).__name__} stands in for an RMS norm")
-    return Norm(module.weight, module.variance_epsilon)
+class _Binder:
+    """Each module passes `_expect`, since a look-alike may compute something else."""
+
+    def __init__(self, model: Any, architecture: Architecture) -> None:
+        self.model, self.architecture = model, architecture
+        self.config = inspection.text_config(model)
+        self.names = {module: name for name, module in model.named_modules()}
+        self._expect(model, "ForCausalLM", "ForConditionalGeneration")
+        self._expect(model.model, "Model", "TextModel")
+        self.body = self._expect(_body(model), "Model", "TextModel")
+        table = self.body.embed_tokens.weight
+        self.dtype, self.device = table.dtype, table.device
+        rotary = self._expect(self.body.rotary_emb, "RotaryEmbedding", "TextRotaryEmbedding")
+        self.rope = Rope(2 * len(rotary.inv_freq), partial(_rope_table, rotary))
+
+    def decoder(self) -> Decoder:
+        config, body = self.config, self.body
+        if self.dtype not in FLOAT_DTYPES:
+            raise Unsupported(f"the model is in {self.dtype}")
+        if config.hidden_size % 2 or getattr(config, "intermediate_size", 0) % 2:
+            raise Unsupported("the model has an odd width")
+        if not getattr(config, "is_causal", True):
+            raise Unsupported("the attention is not causal")
+        scaled = self.architecture.scaled
+        return Decoder(
+            self._embedding(body.embed_tokens, body.embedding_multiplier if scaled else 1.0),
+            tuple(map(self._block, body.layers[: config.num_hidden_layers])),
+            self._norm(body.norm),
+            self._linear(self.model.lm_head, 1 / config.logits_scaling if scaled else 1.0),
+            self.dtype,
+            self.device,
+        )
+
+    def _block(self, layer: Any) -> Block:
+        architecture = self.architecture
+        self._expect(layer, "DecoderLayer")
+        scale = layer.residual_multiplier if architecture.scaled else 1.0
+        half = DELTA_NET if hasattr(layer, DELTA_NET.name) else architecture.attention
+        mixer, mlp = getattr(layer, half.name), getattr(layer, architecture.mlp.name)
+        spec = self._delta_net(mixer) if half is DELTA_NET else self._attention(mixer)
+        inputs, inner_norm, output = self._half(mixer, half, scale)
+        return Block(
+            self._norm(layer.input_layernorm),
+            inputs,
+            spec,
+            inner_norm,
+            output,
+            self._norm(layer.post_attention_layernorm),
+            self._experts(mlp) if hasattr(mlp, "experts") else self._mlp(mlp, scale),
+        )
+
+    def _half(
+        self, module: Any, half: Half, scale: float
+    ) -> tuple[tuple[Linear, ...], Norm | None, Linear]:
+        return (
+            tuple(self._linear(getattr(module, name)) for name in half.inputs),
+            self._norm(getattr(module, half.inner_norm)) if half.inner_norm else None,
+            self._linear(getattr(module, half.output), scale),
+        )
+
+    def _attention(self, module: Any) -> Attention:
+        self._expect(module, "Attention")
+        normed = hasattr(module, "q_norm")
+        return Attention(
+            self.config.num_attention_heads,
+            self.config.num_key_value_heads,
+            module.head_dim,
+            module.scaling,
+            self.rope,
+            (self._norm(module.q_norm), self._norm(module.k_norm)) if normed else None,
+            self.architecture.gated_attention,
+        )
+
+    def _delta_net(self, module: Any) -> DeltaNet:
+        self._expect(module, "GatedDeltaNet")
+        conv, norm = module.conv1d, self._expect(module.norm, "RMSNormGated")
+        if type(conv) is not nn.Conv1d or conv.bias is not None or module.activation != "silu":
+            raise Unsupported(f"{self.names[conv]} is not a plain convolution followed by SiLU")
+        return DeltaNet(
+            module.num_k_heads,
+            module.num_v_heads,
+            module.head_k_dim,
+            module.head_v_dim,
+            self._tensor(conv, "weight")[:, 0],
+            self._tensor(module, "A_log"),
+            self._tensor(module, "dt_bias"),
+            Norm(self._weight(norm), norm.variance_epsilon),
+        )
+
+    def _mlp(self, module: Any, scale: float) -> Mlp:
+        self._expect(module, "MLP")
+        gate_up, inner_norm, down = self._half(module, self.architecture.mlp, scale)
+        return Mlp(gate_up, self._gate(module.act_fn), inner_norm, down)
+
+    def _experts(self, module: Any) -> Experts:
+        self._expect(module, "SparseMoeBlock")
+        router, experts = self._expect(module.gate, "TopKRouter"), module.experts
+        self._expect(experts, "Experts")
+        gate_up, down = (
+            Linear(self._weight(experts, name).flatten(0, 1))
+            for name in ("gate_up_proj", "down_proj")
+        )
+        return Experts(
+            Linear(self._weight(router)),
+            gate_up,
+            down,
+            self._gate(experts.act_fn),
+            len(router.weight),
+            router.top_k,
+            getattr(router, "norm_topk_prob", True),
+        )
+
+    def _embedding(self, module: Any, scale: float) -> Embedding:
+        if type(module) is not nn.Embedding or module.max_norm is not None:
+            raise self._foreign(module)
+        return Embedding(self._weight(module), scale=scale)
+
+    def _linear(self, module: Any, scale: float = 1.0) -> Linear:
+        if type(module) not in (nn.Linear, BitLinear):
+            raise self._foreign(module)
+        bias = None if module.bias is None else self._tensor(module, "bias")
+        if type(module) is nn.Linear:
+            return Linear(self._weight(module), bias, scale=scale)
+        return replace(self._packed(module), bias=bias, scale=scale)
+
+    def _packed(self, module: Any) -> Linear:
+        self._tensor(module, "codes"), self._tensor(module, "scales")
+        return Linear(module.packed, None, module.activations, self._transform(module))
+
+    def _transform(self, module: Any) -> Norm | None:
+        transform = module.input_transform
+        if transform is None:
+            return None
+        if type(transform) is InputRMSNorm:
+            return Norm(self._tensor(transform, "weight"), transform.eps)
+        raise self._foreign(transform)
+
+    def _norm(self, module: Any) -> Norm:
+        self._expect(module, "RMSNorm")
+        eps = module.eps if hasattr(module, "eps") else module.variance_epsilon
+        return Norm(self._weight(module), eps, self.architecture.norm_offset)
+
+    def _gate(self, activation: nn.Module) -> Gate:
+        if type(activation).__name__ not in _GATES:
+            raise self._foreign(activation)
+        return _GATES[type(activation).__name__]
+
+    def _weight(self, module: nn.Module, key: str = "weight") -> torch.Tensor:
+        weight = self._tensor(module, key)
+        if weight.dtype != self.dtype:
+            name = self.names[module]
+            raise Unsupported(f"{name} is in {weight.dtype}, and the embedding in {self.dtype}")
+        return weight
+
+    def _tensor(self, module: nn.Module, key: str) -> torch.Tensor:
+        """Kernels get its raw address."""
+        tensor: torch.Tensor = getattr(module, key)
+        name = f"{self.names[module]}.{key}"
+        if type(tensor) not in (torch.Tensor, nn.Parameter):
+            raise Unsupported(f"{name} is a {type(tensor).__name__}")
+        if tensor.device != self.device:
+            raise Unsupported(f"the model is spread over {self.device} and {tensor.device}")
+        if tensor.data_ptr() % _ALIGNMENT or not tensor.is_contiguous():
+            raise Unsupported(f"{name} is a view that is not aligned or not contiguous")
+        return tensor.detach()
+
+    def _expect(self, module: nn.Module, *parts: str) -> Any:
+        kind = type(module)
+        named = kind.__name__ in [self.architecture.prefix + part for part in parts]
+        if not named or not kind.__module__.startswith("transformers.models."):
+            raise self._foreign(module)
+        return module
+
+    def _foreign(self, module: nn.Module) -> Unsupported:
+        kind = type(module)
+        name = self.names.get(module) or "the model"
+        return Unsupported(f"{name} is a {kind.__module__}.{kind.__name__}")
 
 
-def _fingerprint(
-    modules: dict[str, nn.Module], dtype: torch.dtype, device: torch.device
-) -> Iterator[object]:
-    """Kernels get raw addresses, so this also checks each tensor that they will read."""
-    for name, module in modules.items():
-        settings = vars(module)
-        yield type(module), settings.get("_settings"), settings.get("variance_epsilon")
-        for key, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is None:
-                continue
-            if tensor.device != device:
-                raise Unsupported(f"the model is spread over {device} and {tensor.device}")
-            if tensor.data_ptr() % ALIGNMENT or not tensor.is_contiguous():
-                raise Unsupported(f"{name}.{key} is a view that is not aligned or not contiguous")
-            if key == "weight" and tensor.dtype != dtype and ".input_transform" not in name:
-                raise Unsupported(f"{name} is in {tensor.dtype}, and the embedding in {dtype}")
-            yield tensor.data_ptr(), tensor.dtype, tensor.shape
+def _rope_table(rotary: Any, count: int) -> torch.Tensor:
+    """From the model's own frequencies, so that any fixed RoPE scaling carries over."""
+    # Dynamic scaling changes `inv_freq` during a long request, and resets it for a short one.
+    fixed = rotary.rope_type not in inspection.CHANGING_ROPE_TYPES
+    frequencies = (rotary.inv_freq if fixed else rotary.original_inv_freq).float()
+    angles = torch.arange(count, device=frequencies.device)[:, None] * frequencies
+    table: torch.Tensor = torch.cat([angles.cos(), angles.sin()], dim=1) * rotary.attention_scaling
+    return table

@@ -1,22 +1,14 @@
 """`generate`: check the request, then take the fast path or hand it to transformers."""
 
-import threading
 import warnings
-from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
-from bitlinear.backends import dispatch, registry
-from bitlinear.backends.base import BackendUnavailable
+from bitlinear.backends.decoder import Unsupported
 from bitlinear.decoding import request as requests
-from bitlinear.decoding.description import Unsupported, describe
-from bitlinear.decoding.engine import Engine
-from bitlinear.decoding.loop import DecodeLoop
 from bitlinear.decoding.request import EndTokens, Request, Streamer
-
-_CAPACITY_STEP = 512
+from bitlinear.decoding.runner import runner_of
 
 # Settings of a generation config that our own arguments replace, or that change no token.
 _REPLACED = {
@@ -29,16 +21,6 @@ _NEUTRAL = {"repetition_penalty": 1, "num_beams": 1, "min_length": 0, "no_repeat
 
 class SlowGenerationWarning(RuntimeWarning):
     """`generate` went through transformers' loop."""
-
-
-@dataclass
-class _ModelState:
-    loop: DecodeLoop | None = None
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    reported: set[str] = field(default_factory=set)
-
-
-_states: WeakKeyDictionary[Any, _ModelState] = WeakKeyDictionary()
 
 
 def generate(
@@ -81,11 +63,10 @@ def generate(
             streamer.end()
         return request.input_ids.to(input_ids.device, copy=True)
 
-    state = _states.setdefault(model, _ModelState())
+    state = runner_of(model)
     try:
         _check_options(model, options)
-        with state.lock:
-            ids = _generate_fast(model, request, state)
+        ids = torch.cat([request.input_ids, state.run(model, request)], dim=1)
     except Unsupported as reason:
         if str(reason) not in state.reported:
             state.reported.add(str(reason))
@@ -99,45 +80,6 @@ def _check_options(model: Any, options: dict[str, Any]) -> None:
     for name, value in (model.generation_config.to_diff_dict() | options).items():
         if not (name in _REPLACED or value is None or _NEUTRAL.get(name, ...) == value):
             raise Unsupported(f"the fast path has no option {name}")
-    if dispatch.observers:
-        raise Unsupported("debug mode is on")
-
-
-def _generate_fast(model: Any, request: Request, state: _ModelState) -> torch.Tensor:
-    decoder = describe(model, request.positions)
-    if decoder.device.type != "cuda":
-        state.loop = None
-        raise Unsupported(
-            f"the fast path needs a CUDA device, and the model is on {decoder.device}"
-        )
-    try:
-        registry.fused_backend(decoder.device)
-    except BackendUnavailable as error:
-        raise Unsupported(str(error)) from error
-    from bitlinear.backends.cuda.runtime import Gpu  # imports CuPy
-
-    batch = len(request.input_ids)
-    # The state outlives this call, so it must not be made of inference tensors.
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch.autocast("cuda", enabled=False),
-        torch.cuda.device(decoder.device),
-    ):
-        if state.loop is None or not state.loop.engine.serves(decoder, batch, request.positions):
-            state.loop = None  # frees the old cache first
-            wanted = -(-request.positions // _CAPACITY_STEP) * _CAPACITY_STEP
-            capacity = min(wanted, model.config.max_position_embeddings)
-            state.loop = DecodeLoop(Engine(decoder, Gpu(decoder.device.index), batch, capacity))
-        if request.streamer is not None:
-            request.streamer.put(request.input_ids)
-        try:
-            return torch.cat([request.input_ids, state.loop.run(request)], dim=1)
-        finally:
-            # Steps that were queued ahead must end before the caller may change the weights.
-            torch.cuda.current_stream().synchronize()
-            if request.streamer is not None:
-                request.streamer.end()
 
 
 def _generate_with_transformers(
@@ -151,12 +93,13 @@ def _generate_with_transformers(
         "max_new_tokens": request.max_new_tokens,
         "eos_token_id": list(request.end_tokens) or None,
         "pad_token_id": request.pad_token,
-        "do_sample": request.sampling is not None,
+        "do_sample": request.sampling.temperature > 0,
         "return_dict_in_generate": False,
     }
     seed = None
-    if request.sampling is not None:
-        settings["temperature"], settings["top_k"], settings["top_p"], seed = request.sampling
+    if request.sampling.temperature:
+        settings["temperature"], settings["top_k"], settings["top_p"] = request.sampling[:3]
+        seed = request.sampling.seed
     device = model.device
     gpus = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(gpus, enabled=seed is not None):

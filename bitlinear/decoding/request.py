@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
+
+from bitlinear.backends.decoder import Sampling
 
 EndTokens = int | Sequence[int] | Literal["model"] | None
 
@@ -17,19 +19,12 @@ class Streamer(Protocol):
     def end(self) -> None: ...
 
 
-class Sampling(NamedTuple):
-    temperature: float
-    top_k: int  # 0 for no limit
-    top_p: float
-    seed: int | None
-
-
 @dataclass(frozen=True)
 class Request:
     input_ids: torch.Tensor  # these two on the CPU
     mask: torch.Tensor
     max_new_tokens: int
-    sampling: Sampling | None  # None is greedy
+    sampling: Sampling
     end_tokens: tuple[int, ...]
     pad_token: int
     streamer: Streamer | None
@@ -82,7 +77,7 @@ def checked_sampling(
     top_k: int | None,
     top_p: float | None,
     seed: int | None,
-) -> Sampling | None:
+) -> Sampling:
     if temperature is not None and not 0 <= temperature < float("inf"):
         raise ValueError(f"temperature must be 0 or more, got {temperature}")
     if top_k is not None and (type(top_k) is not int or top_k < 0):
@@ -92,8 +87,9 @@ def checked_sampling(
     if do_sample is None:
         do_sample = (temperature, top_k, top_p) != (None, None, None)
     if not do_sample or temperature == 0:
-        return None
-    return Sampling(float(temperature or 1), top_k or 0, float(top_p or 1), seed)
+        return Sampling()
+    seed = int(torch.randint(1 << 62, ())) if seed is None else seed
+    return Sampling(float(temperature or 1), top_k or 0, float(top_p or 1), seed=seed)
 
 
 def checked_ending(

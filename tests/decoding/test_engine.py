@@ -1,5 +1,7 @@
 """The fast path's logits against transformers' own forward pass."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from tiny_decoders import ARCHITECTURES, engine_logits, in_float32, model_logits, tiny_model
@@ -7,6 +9,7 @@ from tiny_decoders import ARCHITECTURES, engine_logits, in_float32, model_logits
 from bitlinear.transforms import InputRMSNorm
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*ruin")
+PLAIN_TORCH = SimpleNamespace(gpu=None, device=torch.device("cpu"))
 
 
 def errors(logits, reference):
@@ -14,14 +17,13 @@ def errors(logits, reference):
     return (logits - reference).norm(dim=(0, 2)) / reference.norm(dim=(0, 2))
 
 
-def check_float32(target, model, lengths, steps=3):
+def check_float32(target, model, lengths, steps=3, split=None):
     ids = torch.randint(200, (len(lengths), max(lengths) + steps), device=target.device)
     reference = model_logits(in_float32(model), ids, lengths, steps)
     # One int8 value that rounds the other way moves the logits by a step of the grid.
     tolerance = 2e-2 if model.config.model_type == "bitnet" else 2e-5
-    assert (
-        errors(engine_logits(model, target.gpu, ids, lengths, steps), reference).max() < tolerance
-    )
+    logits = engine_logits(model, target.gpu, ids, lengths, steps, split)
+    assert errors(logits, reference).max() < tolerance
 
 
 def check_bfloat16(target, architecture, lengths, steps):
@@ -32,6 +34,11 @@ def check_bfloat16(target, architecture, lengths, steps):
     theirs = errors(model_logits(model, ids, lengths, steps), reference)
     print(f"{architecture}: mean {ours.mean() / theirs.mean():.2f}, worst {max(ours / theirs):.2f}")
     assert (ours < 1.5 * theirs).all()
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_plain_torch_matches_with_unequal_prompts_in_two_chunks(architecture):
+    check_float32(PLAIN_TORCH, tiny_model(architecture), [9, 1, 5, 6], split=5)
 
 
 @pytest.mark.parametrize(
@@ -60,9 +67,10 @@ def test_float32_matches(real, architecture):
     check_float32(real, model, [3, 62, 300] * 6)
 
 
-@pytest.mark.gpu
-def test_layers_with_an_input_transform(real):
+def test_layers_with_an_input_transform(target):
     model = tiny_model("llama")
     for layer in (model.model.layers[0].self_attn.v_proj, model.model.layers[1].mlp.down_proj):
         layer.input_transform = InputRMSNorm(layer.in_features, 1e-6)
-    check_float32(real, model.to(real.device), [9])
+        layer.input_transform.weight.data.uniform_(0.5, 1.5)
+    check_float32(PLAIN_TORCH, model, [9])
+    check_float32(target, model.to(target.device), [9])

@@ -8,16 +8,15 @@ import weakref
 import pytest
 import torch
 import transformers
-from tiny_decoders import tiny_model
+from tiny_decoders import make_engine, tiny_model
 
 import bitlinear
+from bitlinear.backends.decoder import Sampling, Sequences, Unsupported
+from bitlinear.backends.torch_decoder import TorchOps
 from bitlinear.cli import main
-from bitlinear.decoding import SlowGenerationWarning, generation
-from bitlinear.decoding.description import Unsupported, describe
-from bitlinear.decoding.engine import Engine
-from bitlinear.decoding.loop import DecodeLoop
-from bitlinear.decoding.request import Request, Sampling
-from bitlinear.decoding.sampling import Sampler
+from bitlinear.decoding import SlowGenerationWarning, description, inspection, loop
+from bitlinear.decoding.request import Request
+from bitlinear.decoding.runner import runner_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*needs a CUDA device", "ignore:.*ruin")
 
@@ -105,9 +104,14 @@ def test_samples_follow_transformers_distribution(device, settings):
         transformers.TopPLogitsWarper(top_p),
     ):
         scores = warper(None, scores)
-    sampler = Sampler(device)
-    sampler.configure(Sampling(*settings, seed=0))
-    shares = sampler(logits.expand(100_000, 12)).bincount(minlength=12) / 100_000
+    count = 4000
+    tokens = torch.zeros(count, dtype=torch.int64, device=device)
+    sampler = TorchOps(device, torch.float32).sampler(Sequences(tokens, tokens.clone()), 12)
+    sampler.start(Sampling(*settings), torch.zeros(count, 1, dtype=torch.int64), 25)
+    shares = torch.zeros(12, device=device)
+    for _ in range(25):
+        sampler.choose(logits.expand(count, 12))
+        shares += tokens.bincount(minlength=12) / 100_000
     torch.testing.assert_close(shares, scores.softmax(-1)[0], atol=6e-3, rtol=0)
     assert not shares[scores[0].isinf()].any()
 
@@ -163,6 +167,11 @@ def test_an_option_that_the_fast_path_lacks_is_honoured(device):
     ],
 )
 def test_what_the_fast_path_would_get_wrong_is_recognised(spoil, reason):
+    def describe(model, length):
+        inspection.check_modules(model)
+        description.describe(model)
+        description.check_length(model, length)
+
     model = tiny_model("mistral")
     model(torch.tensor([[1]]), output_hidden_states=True)
     describe(model, 20)
@@ -174,14 +183,14 @@ def test_what_the_fast_path_would_get_wrong_is_recognised(spoil, reason):
 @torch.no_grad()
 def test_the_loop_on_emulated_kernels(emulated):
     model = tiny_model("llama")
-    loop = DecodeLoop(Engine(describe(model, 10), emulated.gpu, 1, 10))
+    engine = make_engine(model, emulated.gpu, 1)
     prompt = torch.tensor([[5, 17, 120, 3, 9]])
     expected = greedy(model, prompt[0].tolist(), 5)
-    request = Request(prompt, prompt > 0, 5, None, (expected[3],), 0, None)
-    assert loop.run(request).tolist() == [expected[: expected.index(expected[3]) + 1]]
+    request = Request(prompt, prompt > 0, 5, Sampling(), (expected[3],), 0, None)
+    assert loop.run(engine, request).tolist() == [expected[: expected.index(expected[3]) + 1]]
     model.model.norm.weight[7] = torch.nan
     with pytest.raises(FloatingPointError, match="new token 1 are NaN"):
-        loop.run(request)
+        loop.run(engine, request)
 
 
 @pytest.mark.gpu
@@ -189,12 +198,12 @@ def test_state_is_reused_follows_the_weights_and_dies_with_the_model():
     model, prompt = tiny_model("llama", "cuda"), torch.tensor([[5, 17]])
     with torch.inference_mode():
         bitlinear.generate(model, prompt, 4)
-    loop = weakref.ref(generation._states[model].loop)
+    engine = weakref.ref(runner_of(model).engines[1])
     model.model.layers[0].mlp.up_proj.scales.neg_()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         assert bitlinear.generate(model, prompt, 8)[0, 2:].tolist() == greedy(model, [5, 17], 8)
-    assert generation._states[model].loop is loop()
+    assert runner_of(model).engines[1] is engine()
 
     model.model.layers[1] = tiny_model("llama", "cuda").model.layers[1]
     assert bitlinear.generate(model, prompt, 8)[0, 2:].tolist() == greedy(model, [5, 17], 8)
@@ -204,10 +213,10 @@ def test_state_is_reused_follows_the_weights_and_dies_with_the_model():
             model, ids[0].tolist(), 3
         )
     assert bitlinear.generate(model, prompt, 1022).shape == (1, 1024)
-    loop = weakref.ref(generation._states[model].loop)
+    engine = weakref.ref(runner_of(model).engines[1])
     del model
     gc.collect()
-    assert loop() is None
+    assert engine() is None
 
 
 def test_the_command_applies_the_chat_template(tmp_path, capsys, device):

@@ -1,11 +1,14 @@
 """Small packed models of each supported architecture, with no weight left at its default."""
 
 import copy
+from functools import partial
 
 import torch
 import transformers
 
 import bitlinear
+from bitlinear.backends.cuda.decoder import CudaOps
+from bitlinear.backends.torch_decoder import TorchOps
 from bitlinear.decoding.description import describe
 from bitlinear.decoding.engine import Engine
 
@@ -35,6 +38,33 @@ _YARN_ROPE = {
     "factor": 4.0,
     "original_max_position_embeddings": 256,
 }
+_GRANITE = {
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 4.0,
+    "attention_multiplier": 0.1,
+}
+_QWEN3_5 = {
+    "intermediate_size": 256,
+    "head_dim": 64,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [3, 3, 2],
+    },
+}
+_QWEN3_MOE = {
+    "num_experts": 6,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "mlp_only_layers": [0],
+}
 # name: (config, convert's arguments)
 ARCHITECTURES = {
     "llama": ({"rope_parameters": _LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}, {}),
@@ -48,6 +78,10 @@ ARCHITECTURES = {
     "qwen2": ({"rope_parameters": _YARN_ROPE, "num_key_value_heads": 4}, {"bases": 2}),
     "qwen3": ({"head_dim": 128, "tie_word_embeddings": True}, {"bases": 1, "group_size": 128}),
     "bitnet": ({}, {"bases": 1, "group_size": "matrix", "activations": "int8"}),
+    "granite": (_GRANITE, {"bases": 1}),
+    "qwen3_5_text": (_QWEN3_5, {"bases": 1, "group_size": 128, "skip": ["in_proj_[ab]"]}),
+    "qwen3_moe": (_QWEN3_MOE, {"bases": 1, "group_size": "row"}),
+    "mixtral": ({"num_local_experts": 4, "intermediate_size": 64}, {"bases": 1}),
 }
 
 
@@ -67,14 +101,33 @@ def tiny_model(architecture="llama", device="cpu", dtype=torch.float32, **change
     return model.to(device)
 
 
+def make_engine(model, gpu, batch):
+    """On the kernels of a real or emulated `gpu`, or with None in plain torch.
+
+    `gpu` may also be any backend's `decoder_ops`.
+    """
+    decoder = describe(model)
+    decoder_ops = gpu if callable(gpu) else partial(CudaOps, gpu) if gpu else TorchOps
+    return Engine(decoder, decoder_ops(decoder.device, decoder.dtype, decoder.stages()), batch)
+
+
 @torch.no_grad()
-def engine_logits(model, gpu, ids, lengths, steps):
-    """Logits `[sequences, steps + 1, vocabulary]`, fed `ids` from each prompt length on."""
-    engine = Engine(describe(model, ids.shape[1]), gpu, len(ids), ids.shape[1])
-    engine.attention.cache.fill_(torch.nan)
-    lengths = torch.tensor(lengths, device=ids.device)
-    logits = [engine.prefill(ids[:, : int(lengths.max())], lengths)]
-    logits += [engine.step(ids.gather(1, lengths[:, None] + step)[:, 0]) for step in range(steps)]
+def engine_logits(model, gpu, ids, lengths, steps, split=None):
+    """Logits `[sequences, steps + 1, vocabulary]`, fed `ids` from each prompt length on.
+
+    split: read the prompts in two calls, the first up to this position.
+    """
+    engine, lengths = make_engine(model, gpu, len(ids)), torch.tensor(lengths)
+    with engine.ops.running():
+        engine.reserve(ids.shape[1])
+        if split:
+            engine.prefill(ids.cpu(), lengths.clamp(max=split))
+        engine.prefill(ids.cpu(), lengths, split or 0)
+        logits = [engine.logits(engine.after_prompts()).clone()]
+        for _ in range(steps):
+            positions = engine.sequences.positions.add_(1)
+            engine.sequences.tokens.copy_(ids.gather(1, positions[:, None])[:, 0])
+            logits.append(engine.logits(engine.step()).clone())
     return torch.stack(logits, dim=1).float()
 
 

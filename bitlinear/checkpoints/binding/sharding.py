@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement
 from torch.distributed.tensor.parallel import PrepareModuleInput, parallelize_module
 
+from bitlinear.architectures import ARCHITECTURES, Half
 from bitlinear.checkpoints.binding.matching import Match
 from bitlinear.checkpoints.storage.stored import StoredLayer, StoredTensor
 from bitlinear.packing import GroupSize, PackedTensor
@@ -18,12 +20,7 @@ from bitlinear.parallel.shards import BY_FEATURES, WHOLE, Layouts, ShardedBitLin
 from bitlinear.parallel.styles import check_mesh
 from bitlinear.splits import Split
 
-_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "bitnet")
-# For each half of a block: the layers that open it, BitNet's norm, and the layer that closes it.
-_HALVES = {
-    "self_attn": (("q_proj", "k_proj", "v_proj"), "attn_sub_norm", "o_proj"),
-    "mlp": (("gate_proj", "up_proj"), "ffn_sub_norm", "down_proj"),
-}
+_MODEL_TYPES = [name for name, architecture in ARCHITECTURES.items() if architecture.shards]
 
 
 class _Placed(NamedTuple):
@@ -44,21 +41,21 @@ class Sharding:
         self._model, self._found, self._mesh = model, found, mesh
         self._layers: dict[str, _Placed] = {}
         self._norms_to_gather_for: list[str] = []
-        for name, module in model.named_modules():
-            if (half := name.rpartition(".")[2]) in _HALVES:
-                self._plan(name, module, half)
-
-    def _plan(self, name: str, module: nn.Module, half: str) -> None:
-        openers, norm, closer = _HALVES[half]
+        architecture = ARCHITECTURES[model.config.model_type]
         # Where the heads do not divide, the weights still do, and each rank attends with all heads.
-        heads = self._model.config.num_key_value_heads
-        between = WHOLE if half == "self_attn" and heads % self._mesh.size() else BY_FEATURES
-        for opener in openers:
+        heads = WHOLE if model.config.num_key_value_heads % mesh.size() else BY_FEATURES
+        for name, _ in model.named_modules():
+            for half, between in ((architecture.attention, heads), (architecture.mlp, BY_FEATURES)):
+                if name.rpartition(".")[2] == half.name:
+                    self._plan(name, half, between)
+
+    def _plan(self, name: str, half: Half, between: Placement) -> None:
+        for opener in half.inputs:
             self._place(f"{name}.{opener}", Layouts(WHOLE, between))
-        if between == BY_FEATURES and hasattr(module, norm):
-            self._norms_to_gather_for.append(f"{name}.{norm}")
+        if between == BY_FEATURES and half.inner_norm:
+            self._norms_to_gather_for.append(f"{name}.{half.inner_norm}")
             between = WHOLE
-        self._place(f"{name}.{closer}", Layouts(between, WHOLE), prefer_inputs=True)
+        self._place(f"{name}.{half.output}", Layouts(between, WHOLE), prefer_inputs=True)
 
     def _place(self, name: str, layouts: Layouts, prefer_inputs: bool = False) -> None:
         linear, stored = self._model.get_submodule(name), self._found.layers.get(name)

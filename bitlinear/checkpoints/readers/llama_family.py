@@ -2,11 +2,12 @@
 
 import torch
 
+from bitlinear.architectures import ATTENTION, MLP
 from bitlinear.checkpoints.storage.stored import Checkpoint, StoredTensor
 
 _PROJECTIONS = {
-    "attention_bias": [f"self_attn.{kind}_proj" for kind in "qkvo"],
-    "mlp_bias": [f"mlp.{kind}_proj" for kind in ("gate", "up", "down")],
+    setting: [f"{half.name}.{layer}" for layer in (*half.inputs, half.output)]
+    for setting, half in (("attention_bias", ATTENTION), ("mlp_bias", MLP))
 }
 
 

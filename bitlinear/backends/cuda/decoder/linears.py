@@ -5,32 +5,23 @@ from dataclasses import asdict, dataclass, replace
 from functools import cache
 from itertools import groupby
 from math import gcd
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
-from torch import nn
 
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda import products
 from bitlinear.backends.cuda.interface import Device, Kernel, Launch
 from bitlinear.backends.cuda.planner import plan, tiling
-from bitlinear.backends.cuda.variants import Gemv, Tiled, kernel_source, round_up
-from bitlinear.decoding.description import NO_GATE, Norm
-from bitlinear.layer import BitLinear
-from bitlinear.packing import ceil_div
+from bitlinear.backends.cuda.source import kernel_source
+from bitlinear.backends.cuda.variants import Gemv, Tiled, round_up
+from bitlinear.backends.decoder import Linear, Prologue
+from bitlinear.backends.torch_decoder import functional
+from bitlinear.packing import PackedTensor, ceil_div
 
 # Past this, a launch for each layer costs little, and its blocks can be persistent.
 _MOST_ROWS_TOGETHER = 128
-
-
-class Feed(NamedTuple):
-    """The input `norm(gate(x, up))` of some layers, not yet computed."""
-
-    x: torch.Tensor
-    norm: Norm | None = None
-    up: torch.Tensor | None = None
-    gate: int = NO_GATE
-    addend: torch.Tensor | None = None  # is added into x first
+_GATES = {None: 0, "silu": 1, "relu2": 2}  # enum Gate in kernels/decoder/math.cuh
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,91 +49,95 @@ class Linears:
         self._fused = cache(self._build_fused)
         self._normalizer = cache(self._build_normalizer)
 
-    def project(self, layers: Sequence[nn.Module], feed: Feed) -> list[torch.Tensor]:
+    def project(self, layers: Sequence[Linear], prologue: Prologue) -> list[torch.Tensor]:
         """Each layer's output. Neighbours of one format share a launch."""
-        rows = len(feed.x)
-        x = None if self._can_fuse(layers, feed) else self.normalize(feed)
+        rows = len(prologue.x)
+        x = None if self._can_fuse(layers, prologue) else self.normalize(prologue)
         outputs: list[torch.Tensor] = []
         for problem, same in groupby(layers, self._format):
             group = list(same)
             if problem is None:
-                outputs += [layer(x) for layer in group]
+                assert x is not None
+                outputs += [functional.linear(layer, x) for layer in group]
                 continue
-            packed = [layer for layer in group if isinstance(layer, BitLinear)]
-            outs = [feed.x.new_empty(rows, each.out_features, dtype=self.dtype) for each in packed]
+            outs = [prologue.x.new_empty(rows, width, dtype=self.dtype) for width in _widths(group)]
             if x is None:
-                self._run_fused(problem, packed, feed, outs, accumulate=False)
+                self._run_fused(problem, group, prologue, outs, accumulate=False)
             else:
-                self._run(problem, packed, x, outs)
+                self._run(problem, group, x, outs)
             outputs += outs
         return outputs
 
-    def add_to(self, residual: torch.Tensor, layer: nn.Module, feed: Feed) -> torch.Tensor | None:
-        """Add the layer's output to the residual, or return it for the next Feed to add."""
+    def add_to(
+        self, residual: torch.Tensor, layer: Linear, prologue: Prologue
+    ) -> torch.Tensor | None:
         problem = self._format(layer)
-        if problem and isinstance(layer, BitLinear) and self._can_fuse([layer], feed):
-            self._run_fused(problem, [layer], feed, [residual], accumulate=True)
+        if problem and self._can_fuse([layer], prologue):
+            self._run_fused(problem, [layer], prologue, [residual], accumulate=True)
             return None
-        return self.project([layer], feed)[0]
+        return self.project([layer], prologue)[0]
 
-    def normalize(self, feed: Feed) -> torch.Tensor:
-        x, norm, up, gate, addend = feed
-        if norm is None and up is None and addend is None:
-            return x
+    def normalize(self, prologue: Prologue) -> torch.Tensor:
+        x, norm, up, gate, pending = prologue
+        if (norm is None and up is None and pending is None) or (norm and norm.offset):
+            return functional.prologue(prologue, self.dtype)
         out = torch.empty_like(x, dtype=self.dtype)
-        launch = self._normalizer(x.dtype, x.shape[1], addend is not None, gate, norm is not None)
-        other = address(up if addend is None else addend)
-        weight, eps = norm or (None, 0.0)
+        steps = (pending is not None, _GATES[gate], norm is not None)
+        launch = self._normalizer(x.dtype, x.shape[1], *steps)
+        other = address(up if pending is None else pending)
+        weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
         launch(len(x), x.data_ptr(), other, address(weight), out.data_ptr(), eps)
         return out
 
-    def _format(self, layer: nn.Module) -> Problem | None:
-        """What layers must share to share a kernel; None for one that must be called itself."""
-        if not isinstance(layer, BitLinear) or layer.input_transform is not None:
+    def _format(self, layer: Linear) -> Problem | None:
+        """What layers must share to share a kernel; None for one that torch must run."""
+        weight, bias = layer.weight, layer.bias
+        if not isinstance(weight, PackedTensor) or layer.transform or layer.scale != 1:
             return None
-        in_features, group_size, activations, _ = layer._settings
-        dtypes = (self.dtype, layer.scales.dtype, None if layer.bias is None else layer.bias.dtype)
-        return Problem(0, in_features, len(layer.codes), group_size, activations, *dtypes)
+        dtypes = (self.dtype, weight.scales.dtype, None if bias is None else bias.dtype)
+        return Problem(
+            0, weight.shape[1], weight.bases, weight.group_size, layer.activations, *dtypes
+        )
 
-    def _can_fuse(self, layers: Sequence[nn.Module], feed: Feed) -> bool:
+    def _can_fuse(self, layers: Sequence[Linear], prologue: Prologue) -> bool:
         return (
-            len(feed.x) == 1
-            and feed.addend is None
-            and all(
-                isinstance(layer, BitLinear)
-                and layer.input_transform is None
-                and layer.out_features >= tiling.MOST_GEMV_FEATURES
-                for layer in layers
-            )
+            len(prologue.x) == 1
+            and prologue.pending is None
+            and not (prologue.norm and prologue.norm.offset)
+            and all(map(self._format, layers))
+            and min(_widths(layers)) >= tiling.MOST_GEMV_FEATURES
         )
 
     def _run(
-        self, problem: Problem, layers: list[BitLinear], x: torch.Tensor, outs: list[torch.Tensor]
+        self, problem: Problem, layers: Sequence[Linear], x: torch.Tensor, outs: list[torch.Tensor]
     ) -> None:
         rows = len(x)
         if len(layers) > 1 and 1 < rows <= _MOST_ROWS_TOGETHER:
             variant, launch, stage = self._together(problem, _widths(layers), rows)
             staged = stage(x, rows)
-            arguments = _arguments(variant, layers, outs, staged.address, staged.factors_address)
+            arguments = _arguments(
+                variant, layers, outs, staged.address, staged.activation_scales_address
+            )
             launch(*arguments, *staged.tensor_map)
             return
         for layer, out in zip(layers, outs, strict=True):
-            product = self._alone(problem._replace(out_features=layer.out_features))
-            product(x, layer.codes, layer.scales, layer.bias, out, rows)
+            product = self._alone(problem._replace(out_features=layer.weight.shape[0]))
+            product(x, *_tensors(layer), out, rows)
 
     def _run_fused(
         self,
         problem: Problem,
-        layers: list[BitLinear],
-        feed: Feed,
+        layers: Sequence[Linear],
+        prologue: Prologue,
         outs: list[torch.Tensor],
         accumulate: bool,
     ) -> None:
-        weight, eps = feed.norm or (None, 0.0)
-        steps = (feed.x.dtype, feed.gate, weight is not None, accumulate)
+        norm = prologue.norm
+        weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+        steps = (prologue.x.dtype, _GATES[prologue.gate], weight is not None, accumulate)
         variant, launch = self._fused(problem, _widths(layers), *steps)
-        arguments = _arguments(variant, layers, outs, feed.x.data_ptr(), 0)
-        launch(*arguments, address(feed.up), address(weight), eps)
+        arguments = _arguments(variant, layers, outs, prologue.x.data_ptr(), 0)
+        launch(*arguments, address(prologue.up), address(weight), eps)
 
     def _build_together(
         self, problem: Problem, widths: tuple[int, ...], rows: int
@@ -188,17 +183,22 @@ def address(tensor: torch.Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _widths(layers: list[BitLinear]) -> tuple[int, ...]:
-    return tuple(layer.out_features for layer in layers)
+def _tensors(layer: Linear) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    assert isinstance(layer.weight, PackedTensor)
+    return layer.weight.data, layer.weight.scales, layer.bias
+
+
+def _widths(layers: Sequence[Linear]) -> tuple[int, ...]:
+    return tuple(layer.weight.shape[0] for layer in layers)
 
 
 def _arguments(
-    variant: Tiled, layers: list[BitLinear], outs: list[torch.Tensor], x_at: int, factors_at: int
+    variant: Tiled, layers: Sequence[Linear], outs: list[torch.Tensor], x_at: int, scales_at: int
 ) -> list[int]:
     """The number of blocks, then the Operands of each layer."""
     blocks, operands = 0, []
     for layer, out in zip(layers, outs, strict=True):
-        operands += [x_at, out.data_ptr(), factors_at, len(out), blocks]
-        operands += [*map(address, (layer.codes, layer.scales, layer.bias)), layer.out_features]
-        blocks += variant.blocks(layer.out_features, len(out))
+        operands += [x_at, out.data_ptr(), scales_at, len(out), blocks]
+        operands += [*map(address, _tensors(layer)), layer.weight.shape[0]]
+        blocks += variant.blocks(layer.weight.shape[0], len(out))
     return [blocks, *operands]

@@ -1,0 +1,69 @@
+"""What about a model rules out every fast path, and whether a model has changed."""
+
+from typing import Any
+
+from torch import nn
+
+from bitlinear.backends.decoder import Unsupported
+from bitlinear.layer import BitLinear
+
+CHANGING_ROPE_TYPES = ("dynamic", "longrope")
+
+# Attributes of modules that a description or a captured graph has baked in.
+_WATCHED = (
+    *("_settings", "training", "variance_epsilon", "eps", "scaling", "attention_scaling"),
+    *("top_k", "norm_topk_prob", "residual_multiplier", "embedding_multiplier", "rope_type"),
+    *("_disable_adapters", "_active_adapter"),
+)
+
+
+def text_config(model: Any) -> Any:
+    config = model.config
+    return config.get_text_config(decoder=True) if config.sub_configs else config
+
+
+def check_modules(model: nn.Module) -> None:
+    """Refuse a model whose forward pass has to run in Python for every token."""
+    modules = dict(model.named_modules())
+    for name, module in modules.items():
+        hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+        # transformers leaves hooks of its own behind once it has been asked for hidden states.
+        homes = [getattr(hook, "__module__", None) or "" for hook in hooks]
+        if "forward" in vars(module) or not all(home.startswith("transformers.") for home in homes):
+            raise Unsupported(f"{name or 'the model'} has hooks, such as those of offloading")
+        if type(module).__module__.startswith("peft."):
+            raise Unsupported("the model has PEFT adapters")
+        if isinstance(module, BitLinear) and module.backend == "fallback":
+            raise Unsupported(f'{name} has backend="fallback"')
+        if module.training and any(
+            map(vars(module).get, ("attention_dropout", "p", "jitter_noise"))
+        ):
+            raise Unsupported("the model is in training mode, with dropout")
+    if not any(isinstance(module, BitLinear) for module in modules.values()):
+        raise Unsupported("the model has no BitLinear layers")
+
+
+def check_rope(rotary: Any, positions: int) -> None:
+    """Some types of RoPE change their angles once the sequence passes a length."""
+    if rotary.rope_type in CHANGING_ROPE_TYPES:
+        config = rotary.config
+        limit = config.rope_parameters.get("original_max_position_embeddings", 0)
+        if positions > (config.max_position_embeddings if rotary.rope_type == "dynamic" else limit):
+            raise Unsupported(f"rope type {rotary.rope_type!r} changes with the length")
+
+
+def fingerprint(model: nn.Module) -> list[object]:
+    """Differs once the model computes something else, unless only its values changed in place."""
+    marks: list[object] = []
+    modules: list[Any] = [model]
+    for module in modules:  # a third of the time that named_modules and named_parameters take
+        if module is None:
+            continue
+        own = module.__dict__
+        modules += own["_modules"].values()
+        hooks = len(own["_forward_hooks"]) + len(own["_forward_pre_hooks"]) + ("forward" in own)
+        marks += (type(module), hooks, *map(own.get, _WATCHED))
+        for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
+            if tensor is not None:
+                marks += (tensor.data_ptr(), tensor.shape)
+    return marks
