@@ -17,6 +17,8 @@ from bitlinear.packing import PackedTensor
 if TYPE_CHECKING:
     from bitlinear.checkpoints.hf.quantizer import BitLinearConfig as BitLinearConfig
 
+__version__ = "0.1.0"
+
 # BitLinearConfig is public too, but naming it here would make `import *` need transformers.
 __all__ = [
     "BitLinear",

@@ -17,7 +17,7 @@ from bitlinear.checkpoints.hf.registration import enable_save_pretrained
 from bitlinear.checkpoints.readers import open_checkpoint
 from bitlinear.checkpoints.storage import gguf_file
 from bitlinear.checkpoints.storage.extras import require
-from bitlinear.checkpoints.storage.files import CONFIG_NAME, read_json
+from bitlinear.checkpoints.storage.files import CONFIG_NAME, GENERATION_NAME
 from bitlinear.checkpoints.storage.folders import copy_companions, copy_plain, marked_encoding
 from bitlinear.checkpoints.storage.heap import trimming
 from bitlinear.checkpoints.storage.manifest import LayerRecord
@@ -164,17 +164,23 @@ def usable_device(device: Device) -> torch.device:
 
 def _empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
     model = build_skeleton(checkpoint, dtype)
-    settings = checkpoint.path / "generation_config.json"
-    if model.can_generate() and settings.is_file():
-        model.generation_config = _generation_config(model, read_json(settings))
+    if model.can_generate():
+        model.generation_config = _generation_config(model, checkpoint)
     return model
 
 
-def _generation_config(model: Any, fields: dict[str, Any]) -> Any:
+def _generation_config(model: Any, checkpoint: Checkpoint) -> Any:
+    """Older models have their settings in config.json, and the model's config drops those."""
+    kind = type(model.generation_config)
     try:
-        return type(model.generation_config).from_dict(fields)
+        if checkpoint.generation is not None:
+            return kind.from_dict(checkpoint.generation)
+        known = kind().to_dict()
+        legacy = {k: v for k, v in checkpoint.config.items() if k in known and v is not None}
+        return kind.from_model_config(model.config.to_dict() | legacy)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"generation_config.json is not valid: {error}") from error
+        name = CONFIG_NAME if checkpoint.generation is None else GENERATION_NAME
+        raise ValueError(f"the generation settings in {name} are not valid: {error}") from error
 
 
 def _match_packed(model: nn.Module, checkpoint: Checkpoint) -> Match:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,7 +21,7 @@ from bitlinear.checkpoints.storage.folders import copy_companions
 from bitlinear.checkpoints.storage.heap import trimming
 from bitlinear.checkpoints.storage.manifest import LayerRecord
 from bitlinear.checkpoints.storage.sources import Source, find_weights, locate
-from bitlinear.checkpoints.storage.staging import PARTIAL, staged
+from bitlinear.checkpoints.storage.staging import PARTIAL, recover, staged
 from bitlinear.checkpoints.storage.stored import (
     MODEL_DTYPES,
     Checkpoint,
@@ -34,12 +33,6 @@ from bitlinear.checkpoints.storage.writer import FolderWriter
 from bitlinear.fitting import BasesChoice, GroupSizeChoice, pack, relative_error
 from bitlinear.layer import check_choice
 from bitlinear.swap import DenseTensor, Format, LayerReport, Overrides, Report, resolve_formats
-
-# What an earlier model may have left in the output folder, and would be read as part of this one.
-_OTHER_MODELS_FILES = re.compile(
-    r"(generation|tokenizer|\w*processor)_config\.json|(tokenizer|vocab|merges|chat_template)\.\w+"
-    r"|(special_tokens_map|added_tokens|modules)\.json"
-)
 
 
 def pack_checkpoint(
@@ -90,6 +83,7 @@ def output_folder(
     out = Path(out).expanduser().resolve()
     if Path(source).expanduser().exists():
         _check_apart(locate(source), out)
+    recover(out)
     entries = list(out.iterdir()) if out.is_dir() else []
     if not force and any(not entry.name.startswith(PARTIAL) for entry in entries):
         raise FileExistsError(
@@ -97,7 +91,7 @@ def output_folder(
         )
     path = locate(source)
     _check_apart(path, out)
-    with staged(out, _OTHER_MODELS_FILES) as folder:
+    with staged(out) as folder:
         yield path, folder
 
 

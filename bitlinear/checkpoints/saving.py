@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,17 @@ from torch import nn
 
 from bitlinear.checkpoints.binding.naming import Naming, split_key
 from bitlinear.checkpoints.binding.skeleton import planned_dtypes
-from bitlinear.checkpoints.storage.files import CONFIG_NAME, read_json
+from bitlinear.checkpoints.storage import ownership
 from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, LayerRecord, Manifest
-from bitlinear.checkpoints.storage.staging import recover, staged, weight_files
+from bitlinear.checkpoints.storage.staging import recover, staged
 from bitlinear.checkpoints.storage.stored import cast, dtype_name
 from bitlinear.checkpoints.storage.writer import FolderWriter
 from bitlinear.layer import BitLinear
 from bitlinear.offloading import offloading_hooks
 from bitlinear.swap.selection import is_transformers_model
 from bitlinear.text import some_of
+
+_IDENTITY = re.compile(r"model_type|\w+_size|(num|n)_\w+")
 
 
 def save(model: nn.Module, folder: str | os.PathLike[str], tokenizer: Any = None) -> None:
@@ -30,14 +33,12 @@ def save(model: nn.Module, folder: str | os.PathLike[str], tokenizer: Any = None
     """
     folder = Path(folder).expanduser()
     recover(folder)
-    if folder.is_dir() and not _may_replace(folder):
-        raise FileExistsError(
-            f"{folder} holds a checkpoint that bitlinear did not write: save to another folder"
-        )
-    with staged(folder) as staging:
-        write_model(model, staging)
+    model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
+    is_successor = folder.is_dir() and _is_successor(model, folder, tokenizer)
+    with staged(folder, keep_auxiliary=is_successor) as staging:
         if tokenizer is not None:
             write_tokenizer(tokenizer, staging)
+        write_model(model, staging)
 
 
 def write_tokenizer(tokenizer: Any, folder: Path) -> None:
@@ -52,7 +53,6 @@ def write_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 def write_model(model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
     """`dtype`, if given, is for every float tensor but the scales."""
-    model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
     tensors, manifest = stored_state(model)
     config = _config_of(model) if is_transformers_model(model) else {}
     if config and dtype:
@@ -159,12 +159,23 @@ def _config_of(model: Any) -> dict[str, Any]:
     return fields | {"dtype": dtype_name(dtype)}
 
 
-def _may_replace(folder: Path) -> bool:
-    """Whether `folder` has no weights, or ours. Others may be the user's only copy."""
-    if not weight_files(folder):
-        return True
-    try:
-        quantization = read_json(folder / CONFIG_NAME)["quantization_config"]
-        return bool(quantization["quant_method"] == QUANT_METHOD)
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
+def _is_successor(model: Any, folder: Path, tokenizer: Any) -> bool:
+    """Whether the tokenizer and settings in `folder` are `model`'s too. Refuses others' models."""
+    old = ownership.config_in(folder)
+    is_same_kind = all(old.get(key) == value for key, value in _identity_of(model).items())
+    has_weights = bool(ownership.weight_files(folder))
+    if not ownership.holds_our_model(folder) and (has_weights or (old and not is_same_kind)):
+        raise FileExistsError(
+            f"{folder} holds a checkpoint that bitlinear did not write: save to another folder"
+        )
+    origin = getattr(model, "name_or_path", None)
+    came_from_there = bool(origin) and Path(origin).resolve() == folder.resolve()
+    return is_same_kind and (tokenizer is None or came_from_there or not has_weights)
+
+
+def _identity_of(model: Any) -> dict[str, Any]:
+    """The fields of a config that tell one architecture and size from another."""
+    if not is_transformers_model(model):
+        return {"model_type": None}
+    fields = model.config.to_diff_dict()
+    return {key: value for key, value in fields.items() if _IDENTITY.fullmatch(key)}

@@ -2,13 +2,16 @@
 
 import argparse
 import importlib
+import io
 import os
 import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
 
+from bitlinear import __version__
 from bitlinear.cli import commands
+from bitlinear.cli.output import check_outputs
 
 # What bad input, a missing library or a full device raises. Anything else is a bug of ours, and
 # keeps its traceback.
@@ -18,6 +21,7 @@ _INTERRUPTED = 130
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="bitlinear", description="Ternary linear layers.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for _, name, _ in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{name}")
@@ -28,10 +32,15 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # A console in cp1252 or ASCII must not cost a result that it cannot show.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
     original_format = warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
+        check_outputs(args)
         return args.run(args) or 0
     except KeyboardInterrupt:
         print(f"bitlinear {args.command}: interrupted", file=sys.stderr)

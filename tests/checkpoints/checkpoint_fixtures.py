@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import bitlinear
 from bitlinear import BitLinear
 from bitlinear.cli import main
 
@@ -41,6 +42,21 @@ def randomised(model):
         else:
             parameter.normal_(0, parameter.shape[-1] ** -0.5)
     return model.eval()
+
+
+def converted(model=None, **options):
+    model = model or tiny_model()
+    bitlinear.convert(model, **options)
+    return model
+
+
+def tiny_tokenizer(**settings):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(64)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words, **settings)
 
 
 def projections(model):

@@ -1,5 +1,6 @@
 """One reader a format. Each turns headers into a Checkpoint, under transformers' tensor names."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from bitlinear.checkpoints.readers import bitnet, cortex, native
 from bitlinear.checkpoints.readers.gguf import model as gguf_model
 from bitlinear.checkpoints.storage import files, gguf_file
 from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, Manifest
-from bitlinear.checkpoints.storage.sources import Source, find_weights
+from bitlinear.checkpoints.storage.sources import Source, find_weights, locate
+from bitlinear.checkpoints.storage.staging import read_whole
 from bitlinear.checkpoints.storage.stored import Checkpoint, StoredTensor
 from bitlinear.text import some_of
 
@@ -32,7 +34,19 @@ def read_headers(source: Source) -> Checkpoint:
 
 
 def _open(source: Source, headers_only: bool) -> Checkpoint:
-    path, weights = find_weights(source)
+    place = locate(source)
+
+    def read() -> Checkpoint:
+        checkpoint = _read_files(place, headers_only)
+        settings = (place if place.is_dir() else checkpoint.path) / files.GENERATION_NAME
+        checkpoint.generation = files.read_json(settings) if settings.is_file() else None
+        return checkpoint
+
+    return read_whole(place, read)
+
+
+def _read_files(place: Path, headers_only: bool) -> Checkpoint:
+    path, weights = find_weights(place)
     if gguf_file.is_gguf(weights):
         checkpoint = gguf_model.read(gguf_file.open_gguf(weights), headers_only)
         checkpoint.path = weights

@@ -1,9 +1,15 @@
 """Reading JSON and safetensors files that may be damaged or hostile."""
 
+import io
 import json
 import math
+import os
 import struct
+import sys
+import threading
+import weakref
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +23,7 @@ from bitlinear.text import some_of
 CONFIG_NAME = "config.json"
 WEIGHTS_NAME = "model.safetensors"
 INDEX_NAME = "model.safetensors.index.json"
+GENERATION_NAME = "generation_config.json"
 
 MAX_HEADER_BYTES = 100_000_000
 MAX_TENSORS = 500_000
@@ -59,26 +66,71 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_bytes(path: Path, offset: int, size: int) -> torch.Tensor:
-    return _read_runs(path, [offset], size)[0]
+def file_version(path: Path) -> tuple[int, ...] | None:
+    """What changes when a file is rewritten, replaced or moved. None if there is no such file."""
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _read_runs(path: Path, offsets: Sequence[int], size: int) -> torch.Tensor:
+class PinnedFile:
+    """A file whose later reads give the bytes that it had when this was made, or else fail."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = threading.Lock()
+        self._kept: io.FileIO | None = None
+        # Windows cannot replace a file that is open. Elsewhere we go on reading the old one.
+        if sys.platform != "win32":
+            self._kept = io.FileIO(path)
+            weakref.finalize(self, self._kept.close)
+        with self._opened() as file:
+            self._content = self._content_of(file)
+
+    @contextmanager
+    def reading(self) -> Iterator[io.FileIO]:
+        with self._opened() as file:
+            yield file
+            if self._content_of(file) != self._content:
+                raise OSError(f"{self.path} was rewritten while it was being read: try again")
+
+    @contextmanager
+    def _opened(self) -> Iterator[io.FileIO]:
+        with self._lock, nullcontext(self._kept) if self._kept else io.FileIO(self.path) as file:
+            yield file
+
+    @staticmethod
+    def _content_of(file: io.FileIO) -> tuple[int, ...]:
+        status = os.fstat(file.fileno())
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def read_bytes(source: Path | PinnedFile, offset: int, size: int) -> torch.Tensor:
+    return _read_runs(source, [offset], size)[0]
+
+
+def _read_runs(source: Path | PinnedFile, offsets: Sequence[int], size: int) -> torch.Tensor:
     # Not mapped: mapped pages would count as our memory, and would change if the file did.
     # Not buffered: a buffer would also fetch what lies between short runs.
     data = torch.empty(len(offsets), size, dtype=torch.uint8, device="cpu")
-    with path.open("rb", buffering=0) as file:
+    with source.reading() if isinstance(source, PinnedFile) else io.FileIO(source) as file:
         for offset, run in zip(offsets, data.numpy(), strict=True):
             file.seek(offset)
             unread = run.data
             while unread:
                 if not (count := file.readinto(unread)):
-                    raise ValueError(f"{path} is truncated: it ends before byte {offset + size:,}")
+                    raise ValueError(
+                        f"{file.name} is truncated: it ends before byte {offset + size:,}"
+                    )
                 unread = unread[count:]
     return data
 
 
-def tensor_at(path: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...]) -> StoredTensor:
+def tensor_at(
+    path: Path | PinnedFile, offset: int, dtype: torch.dtype, shape: tuple[int, ...]
+) -> StoredTensor:
     size = math.prod(shape) * dtype.itemsize
 
     def read() -> torch.Tensor:
@@ -102,7 +154,8 @@ def tensor_at(path: Path, offset: int, dtype: torch.dtype, shape: tuple[int, ...
 
 
 def open_safetensors(path: Path) -> dict[str, StoredTensor]:
-    with path.open("rb") as file:
+    pinned = PinnedFile(path)
+    with pinned.reading() as file:
         start = file.read(HEADER_SIZE.size)
         if len(start) < HEADER_SIZE.size:
             raise ValueError(f"{path} is empty or truncated")
@@ -114,22 +167,24 @@ def open_safetensors(path: Path) -> dict[str, StoredTensor]:
                 f"{path} is corrupt, or neither safetensors nor GGUF: its header size of "
                 f"{header_size:,} bytes is over the limit of {MAX_HEADER_BYTES:,}"
             )
-        try:
-            # The library checks that shapes, offsets and the file's length all agree.
-            with safe_open(path, framework="numpy"):
-                header = json.loads(file.read(header_size))
-        except (SafetensorError, ValueError) as error:
-            raise ValueError(f"{path} is truncated or corrupt: {error}") from error
+        text = file.read(header_size)
+    # Counted before the header is parsed, which would take seconds.
+    _check_count(path, text.count(b'"data_offsets"'))
+    try:
+        # The library checks that shapes, offsets and the file's length all agree.
+        with safe_open(path, framework="numpy"):
+            header = json.loads(text)
+    except (SafetensorError, ValueError) as error:
+        raise ValueError(f"{path} is truncated or corrupt: {error}") from error
     header.pop("__metadata__", None)
-    if len(header) > MAX_TENSORS:
-        raise ValueError(f"{path} has {len(header):,} tensors, over the limit of {MAX_TENSORS:,}")
+    _check_count(path, len(header))
     tensors = {}
     for name, entry in header.items():
         if entry["dtype"] not in SAFETENSORS_DTYPES:
             raise ValueError(f"{name} in {path} has the unsupported type {entry['dtype']}")
         shape, dtype = tuple(entry["shape"]), SAFETENSORS_DTYPES[entry["dtype"]]
         offset = HEADER_SIZE.size + header_size + entry["data_offsets"][0]
-        tensors[name] = tensor_at(path, offset, dtype, shape)
+        tensors[name] = tensor_at(pinned, offset, dtype, shape)
     return tensors
 
 
@@ -144,6 +199,7 @@ def open_shards(index: Path) -> dict[str, StoredTensor]:
         if repeated := found.keys() & tensors.keys():
             raise ValueError(f"{some_of(sorted(repeated))}: stored in {shard} and in another shard")
         tensors |= found
+        _check_count(index, len(tensors))
     if absent := [name for name in weight_map if name not in tensors]:
         raise ValueError(f"{index} lists tensors that no shard holds: {some_of(absent)}")
     return tensors
@@ -153,12 +209,18 @@ def read_weight_map(index: Path) -> dict[str, str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ValueError(f"{index} has no weight_map")
+    _check_count(index, len(weight_map))
     for shard in weight_map.values():
         # Judged by name, not by where links lead: the hub's cache is made of links to elsewhere.
         parts = shard.replace("\\", "/").split("/") if isinstance(shard, str) else [""]
         if "" in parts or ".." in parts or ":" in parts[0]:
             raise ValueError(f"{index} names a shard outside its folder: {shard!r}")
     return weight_map
+
+
+def _check_count(path: Path, tensors: int) -> None:
+    if tensors > MAX_TENSORS:
+        raise ValueError(f"{path} has {tensors:,} tensors, over the limit of {MAX_TENSORS:,}")
 
 
 def _not_nan(constant: str) -> float:

@@ -80,6 +80,9 @@ def is_companion(name: str) -> bool:
     if len(path.parts) > 1:
         is_settings = len(path.parts) == 2 and bool(_COMPANION_FOLDER.fullmatch(path.parts[0]))
         return is_settings and path.suffix in (*_COMPANION_SUFFIXES, ".safetensors")
-    if name == CONFIG_NAME or name.endswith(".index.json") or name.startswith("."):
+    # A rotation is in a packed model's own config, and must not be applied twice.
+    if name in (CONFIG_NAME, "hadamard_packing.json", "hadamard.json"):
+        return False
+    if name.endswith(".index.json") or name.startswith("."):
         return False
     return path.suffix in _COMPANION_SUFFIXES or name.upper().startswith(("LICENSE", "NOTICE"))

@@ -104,8 +104,7 @@ class Checkpoint:
     refusals: list[str] = field(default_factory=list)
     manifest: Manifest | None = None  # if it is in our format
     path: Path = Path()  # the folder, or the file if it stands alone
-    # Settings for transformers' GenerationConfig that the weights' own file gives.
-    generation: dict[str, Any] = field(default_factory=dict)
+    generation: dict[str, Any] | None = None  # its generation_config.json
     _signs: dict[StoredTensor | int, StoredTensor] = field(default_factory=dict, repr=False)
 
     def rotate(self, name: str, block_size: int, signs: StoredTensor | None) -> None:

@@ -10,6 +10,7 @@ import torch
 
 from bitlinear.checkpoints.storage import files
 from bitlinear.checkpoints.storage.manifest import LayerRecord, Manifest
+from bitlinear.checkpoints.storage.ownership import record_of
 from bitlinear.packing import PackedTensor
 
 SHARD_BYTES = 4_000_000_000
@@ -35,7 +36,8 @@ class FolderWriter:
         self.manifest = Manifest()
         self.nbytes = 0
         self._folder = folder
-        self._spool = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self._spool = tempfile.TemporaryFile(suffix=".partial", dir=folder)  # noqa: SIM115
+        self._metadata = {"format": "pt"}
         self._waiting: list[_Spooled] = []
         self._shards: list[list[str]] = []
 
@@ -73,6 +75,8 @@ class FolderWriter:
         self.manifest.shared |= {f"{name}.{p}": f"{first}.{p}" for p in ("weight", "scales")}
 
     def finish(self, config: dict[str, Any]) -> None:
+        """Call once the model's other files are in the folder."""
+        self._metadata |= record_of(self._folder)
         self._write_shard()
         count = len(self._shards)
         weight_map: dict[str, str] = {}
@@ -91,7 +95,7 @@ class FolderWriter:
     def _write_shard(self) -> None:
         # The format allows no padding between tensors: widest elements first keeps each aligned.
         tensors = sorted(self._waiting, key=lambda tensor: -tensor.dtype.itemsize)
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        header: dict[str, Any] = {"__metadata__": self._metadata}
         end = 0
         for tensor in tensors:
             header[tensor.name] = {

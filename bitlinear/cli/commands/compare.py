@@ -10,7 +10,7 @@ from bitlinear.backends.base import Activations
 from bitlinear.checkpoints.loading import usable_device
 from bitlinear.checkpoints.storage.stored import MODEL_DTYPES
 from bitlinear.cli import fit_options
-from bitlinear.cli.output import add_json_option, output_path, write_json
+from bitlinear.cli.output import add_json_option, output_path, write_json, write_text
 from bitlinear.evaluation import page
 from bitlinear.evaluation.comparison import Plan, Setting, compare
 
@@ -106,12 +106,10 @@ def run(args: argparse.Namespace) -> None:
             announce=lambda step: print(step, file=sys.stderr, flush=True),
         )
     )
-    # The files first: a terminal that cannot show the sample must not cost the results.
     write_json(args.json, comparison.to_dict())
     if args.html is not None:
-        args.html.write_text(page.render(comparison), encoding="utf-8")
-    encoding = sys.stdout.encoding or "utf-8"
-    print(str(comparison).encode(encoding, "backslashreplace").decode(encoding))
+        write_text(args.html, page.render(comparison))
+    print(comparison)
 
 
 def _setting(text: str) -> Setting:

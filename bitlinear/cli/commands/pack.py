@@ -10,7 +10,7 @@ from pathlib import Path
 
 from bitlinear.checkpoints.calibrated import pack_calibrated
 from bitlinear.checkpoints.packer import pack_checkpoint
-from bitlinear.checkpoints.storage.staging import weight_files
+from bitlinear.checkpoints.storage.ownership import weight_files
 from bitlinear.checkpoints.storage.stored import MODEL_DTYPES
 from bitlinear.cli import fit_options
 from bitlinear.cli.output import add_json_option, write_json
