@@ -44,6 +44,13 @@ template <class T> DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
   return pair;
 }
 
+// One instruction, since results below 2^-126 become 0.
+DEVICE float fast_exp2(float value) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
+  return result;
+}
+
 // Unlike fmaxf, this lets a NaN through.
 DEVICE float max_or_nan(float a, float b) {
   float result;
@@ -131,6 +138,24 @@ DEVICE Words load_four_matrices(const void* row) {
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(shared_address(row)) : "memory");
   return words;
+}
+
+// The same with each matrix transposed.
+DEVICE Words load_four_transposed(const void* row) {
+  Words words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(row)) : "memory");
+  return words;
+}
+
+// Returns how many of `count` blocks came before, whose stores are then visible. The last one leaves
+// the counter at 0.
+DEVICE u32 count_arrival(u32* counter, u32 count) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
+  return before;
 }
 
 // ---- Tensor cores, one warp at a time: sums[16 x 8] += a[16 x k] * b[k x 8] ----

@@ -146,6 +146,17 @@ inline unsigned __reduce_max_sync(unsigned, unsigned value) {
   for (int i = 0; i < 32; i++) value = all[i] > value ? all[i] : value;
   return value;
 }
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  const bool* all = exchange(vote);
+  unsigned votes = 0;
+  for (int i = 0; i < 32; i++) votes |= unsigned(all[i]) << i;
+  return votes;
+}
+template <class T>
+T atomicAdd(T* sum, T value) {
+  return (*sum += value) - value;
+}
+#define __ffs __builtin_ffs
 inline int __float2int_rn(float value) { return lrintf(value); }
 inline float __uint_as_float(unsigned bits) { return bit_cast<float>(bits); }
 inline unsigned __float_as_uint(float value) { return bit_cast<unsigned>(value); }

@@ -36,6 +36,7 @@ u32 fma_pair(u32 a, u32 b, u32 c) {
   return round_pair<T>(one(0), one(1));
 }
 
+inline float fast_exp2(float value) { return value < -126 ? 0 : exp2f(value); }
 inline float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
 
 inline void pdl_trigger() {}
@@ -88,6 +89,24 @@ inline Words load_four_matrices(const void* row) {
   for (int i = 0; i < 4; i++) words[i] = rows[8 * i + lane() / 4][lane() % 4];
   __syncwarp();
   return words;
+}
+
+inline Words load_four_transposed(const void* row) {
+  require(u64(row) % 16 == 0 && self->block->holds(row, 16), "ldmatrix address");
+  const auto rows = exchange(static_cast<const u16*>(row));
+  Words words;
+  for (int i = 0; i < 4; i++) {
+    const u16* const* pair = rows + 8 * i + lane() % 4 * 2;
+    words[i] = pair[0][lane() / 4] | u32(pair[1][lane() / 4]) << 16;
+  }
+  __syncwarp();
+  return words;
+}
+
+inline u32 count_arrival(u32* counter, u32 count) {
+  const u32 before = *counter;
+  *counter = (before + 1) % count;
+  return before;
 }
 
 // The rows quad and quad + 8 of an A operand, as eight words each.
