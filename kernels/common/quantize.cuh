@@ -51,8 +51,8 @@ struct Quantization {
 };
 
 // Writes a piece as int8 in the order of pick_bytes, or as 16-bit floats in their own order.
-template <class Quantized, class C>
-DEVICE void store_quantized(u8* to, const ValuePiece<C>& x, const Quantization& quantization) {
+template <class Quantized, class Piece>
+DEVICE void store_quantized(u8* to, const Piece& x, const Quantization& quantization) {
   if constexpr (kSame<Quantized, Int8>) {
     Words words;
 #pragma unroll

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from bitlinear.backends.base import Problem, Product
-from bitlinear.backends.cuda.interface import Device, Kernel
+from bitlinear.backends.cuda.interface import Device, Hardware, Kernel
 from bitlinear.backends.cuda.planner.plan import plan
 from bitlinear.backends.cuda.variants import Gemm, Quantize, Tiled, Unpack, Variant, round_up
 from bitlinear.packing import ceil_div
@@ -88,9 +88,21 @@ def _quantize_kernel(problem: Problem, quantized: torch.dtype) -> Kernel:
     return kernel_of(Quantize(quantized, threads), inputs_only)
 
 
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+def aligned(tensor: torch.Tensor) -> torch.Tensor:
     """A view that starts at an odd offset is copied, since the kernels load 16 bytes at a time."""
     return tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor
+
+
+def address(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def most_blocks(variant: Tiled, hardware: Hardware) -> int:
+    """Persistent blocks take one tile after another."""
+    if not (isinstance(variant, Gemm) and variant.persistent):
+        return sys.maxsize
+    resident = hardware.num_sms * variant.resident_blocks
+    return resident - resident % variant.cluster_size
 
 
 class StagedInput(NamedTuple):
@@ -100,10 +112,11 @@ class StagedInput(NamedTuple):
     tensor_map: tuple[bytes, ...]  # the kernel's last argument, if it takes one
 
 
-def input_stager(
-    variant: Tiled, problem: Problem, device: Device
-) -> Callable[[torch.Tensor, int], StagedInput]:
-    """Brings `rows` rows of aligned input into the form that the variant reads."""
+def input_stager(variant: Tiled, problem: Problem, device: Device) -> Callable[..., StagedInput]:
+    """Brings `rows` rows of aligned input into the form that the variant reads.
+
+    Where that is quantized, a caller's `fill(address, activation_scales_address)` may write it.
+    """
     width, quantized = problem.in_features, variant.quantized_input(problem)
     if quantized is not None:
         quantize = device.load(_quantize_kernel(problem, quantized))
@@ -112,15 +125,19 @@ def input_stager(
         row_bytes = round_up(width * problem.dtype.itemsize, ALIGNMENT)
     padding = row_bytes // problem.dtype.itemsize - width if isinstance(variant, Gemm) else 0
 
-    def stage(x: torch.Tensor, rows: int) -> StagedInput:
+    def stage(
+        x: torch.Tensor, rows: int, fill: Callable[[int, int], None] | None = None
+    ) -> StagedInput:
         activation_scales_at = 0
         if quantized is not None:
             # The quantized rows, then a float for each, which the product reads four at a time.
             scratch = x.new_empty(rows * (row_bytes + 4) + 12, dtype=torch.uint8)
             activation_scales_at = scratch.data_ptr() + rows * row_bytes
-            quantize(
-                rows, x.data_ptr(), scratch.data_ptr(), activation_scales_at, rows, 0, 0, 0, 0, 0
-            )
+            addresses = (scratch.data_ptr(), activation_scales_at)
+            if fill is None:
+                quantize(rows, x.data_ptr(), *addresses, rows, 0, 0, 0, 0, 0)
+            else:
+                fill(*addresses)
             x = scratch
         elif padding:
             x = F.pad(x.view(rows, width), (0, padding))
@@ -139,10 +156,7 @@ def _tiled(variant: Tiled, problem: Problem, device: Device) -> Product:
     launch, stage = device.load(kernel_of(variant, problem)), input_stager(variant, problem, device)
     reads_input_as_it_is = not (isinstance(variant, Gemm) or variant.quantized_input(problem))
     features, tokens = problem.out_features, variant.PEERS * variant.tokens
-    blocks_per_tile_row, most_blocks = variant.blocks(features, 1), sys.maxsize
-    if isinstance(variant, Gemm) and variant.persistent:
-        most_blocks = device.hardware.num_sms * variant.resident_blocks
-        most_blocks -= most_blocks % variant.cluster_size
+    blocks_per_tile_row, limit = variant.blocks(features, 1), most_blocks(variant, device.hardware)
 
     def product(
         x: torch.Tensor,
@@ -154,13 +168,13 @@ def _tiled(variant: Tiled, problem: Problem, device: Device) -> Product:
     ) -> None:
         x_at, codes_at, scales_at = x.data_ptr(), codes.data_ptr(), scales.data_ptr()
         if (x_at | codes_at | scales_at) % ALIGNMENT:
-            return product(_aligned(x), _aligned(codes), _aligned(scales), bias, out, rows)
+            return product(aligned(x), aligned(codes), aligned(scales), bias, out, rows)
         blocks = blocks_per_tile_row * -(-rows // tokens)
         weight = (codes_at, scales_at, 0 if bias is None else bias.data_ptr(), features)
         if reads_input_as_it_is:
             return launch(blocks, x_at, out.data_ptr(), 0, rows, 0, *weight)
         x, x_at, activation_scales_at, tensor_map = stage(x, rows)
-        blocks = min(blocks, most_blocks)
+        blocks = min(blocks, limit)
         return launch(
             blocks, x_at, out.data_ptr(), activation_scales_at, rows, 0, *weight, *tensor_map
         )
@@ -186,7 +200,7 @@ def _unpack_then_matmul(variant: Unpack, problem: Problem, device: Device) -> Pr
         out: torch.Tensor,
         rows: int,
     ) -> None:
-        x, out, codes = x.detach().view(rows, width), out.view(rows, features), _aligned(codes)
+        x, out, codes = x.detach().view(rows, width), out.view(rows, features), aligned(codes)
         dense = x.new_empty(step, width)
         for first in range(0, features, step):
             count = min(step, features - first)
