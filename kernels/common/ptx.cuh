@@ -125,6 +125,16 @@ template <int kBytes> DEVICE void copy_async(void* shared, const void* global, i
                  ::"r"(shared_address(shared)), "l"(global), "r"(valid), "n"(kBytes) : "memory");
 }
 
+// Copies 16 bytes that are read once, and whose neighbours are wanted soon.
+template <int kLine> DEVICE void copy_streaming(void* shared, const void* global) {
+  if constexpr (kLine == 128)
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;"
+               ::"r"(shared_address(shared)), "l"(global) : "memory");
+  else
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;"
+               ::"r"(shared_address(shared)), "l"(global) : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int kPending> DEVICE void wait_for_copies() {
@@ -295,9 +305,9 @@ DEVICE u64 wgmma_tile(u32 address, u64 eight_rows_apart) {
 // sums[64 x tokens] += a[64 x k] * b[k x tokens], or = without `add`. The operand list depends on
 // the token count, so Python writes Mma, for whichever of these two forms the kernel uses.
 template <class Mma, class Sum, int kCount>
-DEVICE void wgmma(Sum (&sums)[kCount], const Words& a, u32 b, bool add = true) {
-  if (add) Mma::template run<1>(sums, a, wgmma_tile(b, 1024));
-  else Mma::template run<0>(sums, a, wgmma_tile(b, 1024));
+DEVICE void wgmma(Sum (&sums)[kCount], const Words& a, u64 b, bool add = true) {
+  if (add) Mma::template run<1>(sums, a, b);
+  else Mma::template run<0>(sums, a, b);
 }
 
 template <class Mma, int kEightRowsApart, class Sum, int kCount>

@@ -25,6 +25,15 @@ struct ValuePiece {
     if constexpr (kSame<T, float>) return __uint_as_float(vectors[index / 4][index % 4]);
     else return to_float(T{u16(vectors[index / 8][index / 2 % 4] >> index % 2 * 16)});
   }
+
+  DEVICE void assign(const Vector<float, kPieceValues>& values) {
+    using T = typename C::Value;
+#pragma unroll
+    for (int i = 0; i < 4 * kVectors; i++) {
+      if constexpr (kSame<T, float>) vectors[i / 4][i % 4] = __float_as_uint(values[i]);
+      else vectors[i / 4][i % 4] = round_pair<T>(values[2 * i], values[2 * i + 1]);
+    }
+  }
 };
 
 struct Quantization {
@@ -50,28 +59,50 @@ struct Quantization {
   }
 };
 
+// Word i of member m becomes word m of member i.
+DEVICE Words transposed_in_quad(Words words) {
+#pragma unroll
+  for (int distance = 1; distance < 4; distance *= 2) {
+    const bool upper = threadIdx.x & distance;
+#pragma unroll
+    for (int low = 0; low < 4; low++) {
+      if (low & distance) continue;
+      const int high = low + distance;
+      const u32 traded = __shfl_xor_sync(~0u, upper ? words[low] : words[high], distance);
+      words[low] = upper ? traded : words[low];
+      words[high] = upper ? words[high] : traded;
+    }
+  }
+  return words;
+}
+
 // Writes a piece as int8 in the order of pick_bytes, or as 16-bit floats in their own order.
-template <class Quantized, class Piece>
-DEVICE void store_quantized(u8* to, const Piece& x, const Quantization& quantization) {
+// kOrdered also interleaves the words of each 64 inputs, for gemm/code_ring.cuh.
+template <class Quantized, bool kOrdered, class Piece>
+DEVICE void store_quantized(u8* to, const Piece& x, const Quantization& quantization,
+                            bool inside) {
   if constexpr (kSame<Quantized, Int8>) {
     Words words;
 #pragma unroll
     for (int i = 0; i < 4; i++)
       words[i] = quantization.as_bytes(x[i], x[i + 4], x[i + 8], x[i + 12]);
-    at<Words>(to) = words;
+    if constexpr (kOrdered) words = transposed_in_quad(words);
+    if (inside) at<Words>(to) = words;
   } else {
+    static_assert(!kOrdered);
     Vector<u32, 8> pairs;
 #pragma unroll
     for (int i = 0; i < 8; i++)
       pairs[i] = round_pair<Quantized>(quantization.as_float(x[2 * i]),
                                        quantization.as_float(x[2 * i + 1]));
-    at<Vector<u32, 8>>(to) = pairs;
+    if (inside) at<Vector<u32, 8>>(to) = pairs;
   }
 }
 
 // Quantizes kTokens tokens, padded with zeros to kLength, with a team of threads for each. The
 // result has a gap of kGap bytes after every 64 values.
-template <class C, class Quantized, int kTokens, int kLength, int kThreads, int kGap = 0>
+template <class C, class Quantized, int kTokens, int kLength, int kThreads, int kGap = 0,
+          bool kOrdered = false>
 struct Quantizer {
   static constexpr int kTeam = kThreads / kTokens;
   static constexpr int kTeamWarps = ceil_div(kTeam, 32);
@@ -83,17 +114,28 @@ struct Quantizer {
 
   // `maxima` is shared memory for kTokens * kTeamWarps floats.
   DEVICE void run(const u8* x, int tokens, u8* to, int pitch, float* factors, float* maxima) {
+    run(x, tokens, to, pitch, factors, maxima, [](ValuePiece<C>&, int) {});
+  }
+
+  // All threads call transform(piece, k) together, on each piece as it is loaded.
+  template <class Transform>
+  DEVICE void run(const u8* x, int tokens, u8* to, int pitch, float* factors, float* maxima,
+                  Transform transform) {
     static_assert(kTeam > 0 && (kTeam & (kTeam - 1)) == 0 && kLength % kPieceValues == 0);
     const int token = threadIdx.x / kTeam, teammate = threadIdx.x % kTeam;
     const u8* from = x + u64(token) * C::kIn * sizeof(typename C::Value);
     const int k_end = token < tokens ? C::kIn : 0;
     auto offset_of = [&](int turn) { return (turn * kTeam + teammate) * kPieceValues; };
 
+#pragma unroll
+    for (int turn = 0; turn < (kKeep ? kTurns : 0); turn++)
+      kept[turn].load(from, offset_of(turn), k_end);
     float largest = Quantization::kFloor;
 #pragma unroll(kKeep ? kTurns : 4)
     for (int turn = 0; turn < kTurns; turn++) {
       ValuePiece<C>& piece = kept[kKeep ? turn : 0];
-      piece.load(from, offset_of(turn), k_end);
+      if (!kKeep) piece.load(from, offset_of(turn), k_end);
+      transform(piece, offset_of(turn));
 #pragma unroll
       for (int i = 0; i < kPieceValues; i += 2)
         largest = max_or_nan(largest, max_or_nan(fabsf(piece[i]), fabsf(piece[i + 1])));
@@ -105,11 +147,10 @@ struct Quantizer {
 #pragma unroll(kKeep ? kTurns : 4)
     for (int turn = 0; turn < kTurns; turn++) {
       ValuePiece<C>& piece = kept[kKeep ? turn : 0];
-      if (!kKeep) piece.load(from, offset_of(turn), k_end);
-      if (offset_of(turn) < kLength)
-        store_quantized<Quantized>(
-            to + token * pitch + offset_of(turn) * sizeof(Quantized) + offset_of(turn) / 64 * kGap,
-            piece, quantization);
+      if (!kKeep) piece.load(from, offset_of(turn), k_end), transform(piece, offset_of(turn));
+      store_quantized<Quantized, kOrdered>(
+          to + token * pitch + offset_of(turn) * sizeof(Quantized) + offset_of(turn) / 64 * kGap,
+          piece, quantization, offset_of(turn) < kLength);
     }
   }
 

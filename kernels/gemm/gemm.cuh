@@ -22,49 +22,44 @@ struct Gemm {
   struct Shared {
     alignas(16) u8 ring[C::kStages * C::kStageBytes];
     WeightStaging<C> staging[C::kWarps];
-    alignas(16) typename C::ActivationScales activation_scales[C::kWarps];
+    TokenTerms<C> token_terms[C::kWarps];
     alignas(16) u8 partials[C::kSplitK > 1 ? sizeof(Partials) : 16];
     typename Mainloop::Barriers barriers;
   };
 
-  // Takes tile `index`, and if persistent every `stride`-th after it. Each thread calls
-  // await_inputs(is_consumer) before its first read of global memory.
+  // Each thread calls await_inputs(is_consumer) before its first read of global memory.
   template <class Await>
   DEVICE static void run(const Operands<C>& operands, const TensorMap& map, Shared& shared,
-                         u32 index, u32 stride, Await await_inputs) {
+                         Schedule<C> schedule, Await await_inputs) {
     Partials& partials = at<Partials>(shared.partials);
     const Weight<C>& weight = operands.weight;
-    const u32 tiles =
-        ceil_div(weight.features, C::kFeatures) * ceil_div(operands.tokens, C::kTokens);
-    Tile tile = tile_at(index, weight.features);
+    const int k_begin = cluster_rank<C::kSplitK>() * C::kRankK, warp = threadIdx.x / 32;
+    Tile tile = schedule.tile();
 
     if (tile.first_token == 0)
-      prefetch_weights(weight, tile.first_feature, tile.k_begin,
-                       lesser(tile.k_begin + C::kRankK, C::kIn));
+      prefetch_weights(weight, tile.first_feature, k_begin, lesser(k_begin + C::kRankK, C::kIn));
     Mainloop mainloop(shared.ring, shared.barriers, map);
     partials.open();
     if (mainloop.is_producer()) {
       mainloop.become_producer();
       await_inputs(false);
       if (threadIdx.x == 32 * C::kWarps) {
-        do mainloop.produce(tile_at(index, weight.features));
-        while (Mainloop::kPersistent && (index += stride) < tiles);
+        do mainloop.produce(schedule.tile().first_token, k_begin, C::kRankK);
+        while (schedule.advance());
       }
       partials.await_opening();
     } else {
       mainloop.become_consumer();
-      WeightLoader<C> loader(weight, shared.staging[threadIdx.x / 32]);
-      loader.aim(tile);
+      WeightLoader<C> loader(weight, shared.staging[warp]);
+      loader.aim(tile, k_begin);
       await_inputs(true);
       loader.fetch_k_tile();
       for (bool more = true; more;) {
         typename C::Accumulators sums = {};
         typename C::Fragments fragments[2];
-        Epilogue<C> epilogue{operands, shared.activation_scales[threadIdx.x / 32],
-                             loader.first_feature, tile.first_token};
-        __syncwarp();
-        epilogue.start_loading();
-        mainloop.begin(sums, operands, tile);
+        Epilogue<C> epilogue(operands, shared.token_terms[warp], tile, warp);
+        epilogue.start_loading(schedule.out_rows);
+        mainloop.begin(sums, operands, tile.first_token, k_begin);
         loader.measure_scales();
         loader.share_k_tile();
         if (!kFetchParts && kNumKTiles > 1) loader.fetch_k_tile();
@@ -75,30 +70,22 @@ struct Gemm {
                                           kNumKTiles - 1 - k_tile);
         multiply_k_tile<C::kRankSteps % C::kKTileSteps>(sums, fragments, loader, mainloop, 0);
 
-        const bool inside = tile.lies_inside(operands);
-        index += stride;
-        more = Mainloop::kPersistent && index < tiles;
-        if (more) {
-          tile = tile_at(index, weight.features);
-          loader.aim(tile);
+        if ((more = schedule.advance())) {
+          tile = schedule.tile();
+          loader.aim(tile, k_begin);
           loader.fetch_k_tile();
         }
-        epilogue.finish_loading(loader.magnitudes);
+        epilogue.finish_loading();
+#pragma unroll
+        for (int row = 0; row < C::kLaneFeatures; row++)
+          epilogue.terms[row].factor *= loader.magnitudes[row];
         mainloop.end(sums);
-        if (C::kSplitK == 1 && C::kWholeStores && inside)
-          write_outputs<true>(epilogue, sums, partials);
-        else write_outputs<false>(epilogue, sums, partials);
+        epilogue.write(sums, partials, 0);
       }
     }
   }
 
  private:
-  DEVICE static Tile tile_at(u32 index, int features) {
-    const u32 across = ceil_div(features, C::kFeatures);
-    return {int(index % across * C::kFeatures), int(index / across * C::kTokens),
-            int(cluster_rank<C::kSplitK>() * C::kRankK)};
-  }
-
   // Unrolled whole: a warp has few others to hide behind, so each branch and address in here shows.
   template <int kSteps>
   DEVICE static void multiply_k_tile(typename C::Accumulators& sums,
@@ -119,39 +106,6 @@ struct Gemm {
       if (half_step < kFetchParts && k_tiles_after > 0) loader.fetch_k_tile(half_step, kFetchParts);
       mainloop.retire(in_stage == 0,
                       in_stage == 2 * C::kStageSteps - 1 || half_step == 2 * kSteps - 1);
-    }
-  }
-
-  template <bool kInside>
-  DEVICE static void write_outputs(const Epilogue<C>& epilogue,
-                                   const typename C::Accumulators& sums, Partials& partials) {
-    const u32 first_cell = threadIdx.x / 32 * C::kEights;
-    partials.await_opening();
-#pragma unroll
-    for (int eight = 0; eight < C::kEights; eight++) {
-      const Cell<C> cell(sums, eight);
-      if constexpr (C::kSplitK == 1) {
-        epilogue.template store<kInside>(eight, cell);
-      } else {
-#pragma unroll
-        for (int tile = 0; tile < C::kTiles; tile++)
-          partials.put(0, first_cell + eight, tile, cell.tiles[tile]);
-      }
-    }
-    if constexpr (C::kSplitK > 1) {
-      partials.await_other_ranks();
-      const u32 first_owned =
-          (cluster_rank<C::kSplitK>() + C::kSplitK - first_cell % C::kSplitK) % C::kSplitK;
-#pragma unroll
-      for (int skipped = 0; skipped < C::kEights; skipped += C::kSplitK) {
-        const int eight = first_owned + skipped;
-        if (eight >= C::kEights) break;
-        Cell<C> cell;
-#pragma unroll
-        for (int tile = 0; tile < C::kTiles; tile++)
-          cell.tiles[tile] = partials.total(first_cell + eight, tile);
-        epilogue.template store<kInside>(eight, cell);
-      }
     }
   }
 };

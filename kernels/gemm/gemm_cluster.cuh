@@ -10,12 +10,12 @@
 // The tiles of this block. Clusters that run together share a band of tokens and a few features,
 // so that both come from the L2 cache.
 template <class C>
-struct Schedule {
+struct BandSchedule {
   static constexpr u32 kBand = 4;
   const u32 across, down, stride;
   u32 index;
 
-  DEVICE Schedule(const Operands<C>& operands, u32 cluster, u32 clusters)
+  DEVICE BandSchedule(const Operands<C>& operands, u32 cluster, u32 clusters)
       : across(ceil_div(operands.weight.features, C::kFeatures)),
         down(ceil_div(operands.tokens, kPeers * C::kTokens)),
         stride(clusters),
@@ -26,8 +26,8 @@ struct Schedule {
   DEVICE Tile tile() const {
     const u32 top = index / (kBand * across) * kBand, within = index - top * across;
     const u32 height = lesser(kBand, down - top), row = top + within % height;
-    return {int(within / height * C::kFeatures),
-            int((row * kPeers + cluster_rank<kPeers>()) * C::kTokens)};
+    const int feature = within / height * C::kFeatures;
+    return {feature, feature, int((row * kPeers + cluster_rank<kPeers>()) * C::kTokens)};
   }
 };
 
@@ -35,7 +35,7 @@ struct Schedule {
 template <class C>
 struct TokenLoader {
   TokenRing<C>& ring;
-  Schedule<C> schedule;
+  BandSchedule<C> schedule;
   const int warp;
   int first_token = schedule.tile().first_token, round = 0;
 
@@ -64,7 +64,7 @@ struct GemmCluster {
   struct Shared {
     typename WeightRing<C>::Round weights[C::kSlots];
     u8 tokens[C::kStages * C::kStageBytes];
-    alignas(16) typename C::ActivationScales activation_scales[C::kWarps];
+    TokenTerms<C> token_terms[C::kWarps];
     typename WeightRing<C>::Barriers weight_barriers;
     typename TokenRing<C>::Barriers token_barriers;
   };
@@ -72,7 +72,7 @@ struct GemmCluster {
   // Each thread calls await_inputs(is_consumer) before its first read of global memory.
   template <class Await>
   DEVICE static void run(const Operands<C>& operands, const TensorMap& map, Shared& shared,
-                         Schedule<C> schedule, Await await_inputs) {
+                         BandSchedule<C> schedule, Await await_inputs) {
     shared.weight_barriers.open();
     TokenRing<C> tokens(shared.tokens, shared.token_barriers, map);
     WeightRing<C> weights{shared.weights, shared.weight_barriers};
@@ -83,23 +83,19 @@ struct GemmCluster {
 
     await_inputs(true);
     do {
-      const Tile tile = schedule.tile();
-      Epilogue<C> epilogue{operands, shared.activation_scales[threadIdx.x / 32],
-                           int(tile.first_feature + threadIdx.x / 4 * C::kLaneFeatures),
-                           tile.first_token};
-      __syncwarp();
-      epilogue.start_loading();
+      const int warp = threadIdx.x / 32;
+      Epilogue<C> epilogue(operands, shared.token_terms[warp], schedule.tile(), warp);
+      epilogue.start_loading(nullptr);
       typename C::Accumulators sums = {};
       multiply_tile(sums, weights, tokens);
-      epilogue.finish_loading({1.f, 1.f});
-      if (C::kWholeStores && tile.lies_inside(operands)) write_outputs<true>(epilogue, sums);
-      else write_outputs<false>(epilogue, sums);
+      epilogue.finish_loading();
+      epilogue.write(sums);
     } while (schedule.advance());
   }
 
  private:
   template <class Await>
-  DEVICE static void produce_tiles(const Weight<C>& weight, Schedule<C> schedule,
+  DEVICE static void produce_tiles(const Weight<C>& weight, BandSchedule<C> schedule,
                                    WeightRing<C>& weights, TokenRing<C>& token_ring,
                                    Await await_inputs) {
     const int warp = warp_index() - C::kWarps;
@@ -142,7 +138,7 @@ struct GemmCluster {
 
   DEVICE static void multiply_tile(typename C::Accumulators& sums, WeightRing<C>& weights,
                                    TokenRing<C>& tokens) {
-    tokens.pin_all(sums);
+    pin_all(sums);
 #pragma unroll 1
     for (int round = 0; round < C::kRounds; round++) {
       weights.await_round();
@@ -163,13 +159,5 @@ struct GemmCluster {
     }
     tokens.end(sums);
     weights.release_previous();
-  }
-
-  template <bool kInside>
-  DEVICE static void write_outputs(const Epilogue<C>& epilogue,
-                                   const typename C::Accumulators& sums) {
-#pragma unroll
-    for (int eight = 0; eight < C::kEights; eight++)
-      epilogue.template store<kInside>(eight, Cell<C>(sums, eight));
   }
 };

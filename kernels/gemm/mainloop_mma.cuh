@@ -6,7 +6,6 @@
 template <class C>
 struct MmaMainloop {
   static_assert(C::kStages >= 2 && C::kStageSteps == 1);
-  static constexpr bool kPersistent = false;
   struct Barriers {};
   // Rows of x are padded to whole pieces; int8 values to 16 values, whatever type holds them.
   static constexpr int kPitch = round_up(C::kIn, C::kInt8 ? 16 : 8) * sizeof(typename C::Operand);
@@ -20,13 +19,14 @@ struct MmaMainloop {
 
   DEVICE bool is_producer() const { return false; }
   DEVICE void become_producer() {}
-  DEVICE void produce(const Tile&) {}
+  DEVICE void produce(int, int, int) {}
   DEVICE void become_consumer() {}
 
-  DEVICE void begin(typename C::Accumulators&, const Operands<C>& operands, const Tile& tile) {
-    x = operands.x + u64(tile.first_token) * kPitch;
-    tokens = operands.tokens - tile.first_token;
-    first_byte = tile.k_begin * sizeof(typename C::Operand);
+  DEVICE void begin(typename C::Accumulators&, const Operands<C>& operands, int first_token,
+                    int k_begin) {
+    x = operands.x + u64(first_token) * kPitch;
+    tokens = operands.tokens - first_token;
+    first_byte = k_begin * sizeof(typename C::Operand);
 #pragma unroll
     for (int ahead = 0; ahead < C::kStages - 1; ahead++) fetch(ahead);
   }

@@ -9,8 +9,7 @@ constexpr int kStepBytes = 128;  // of each token: four tensor-core instructions
 
 template <class Config>
 struct GemmTraits : Config {
-  // Scaled sums of bases are not int8, so they meet int8 values held as 16-bit floats.
-  using Operand = Choose<Config::kInt8 && Config::kScaleLast, Int8, typename Config::Value>;
+  using Operand = typename Config::Operand;
   using Sum = Choose<kSame<Operand, Int8>, int, float>;
   static_assert(sizeof(Operand) <= 2 && !(kSame<Operand, Int8> && Config::kIn >= 1 << 18));
 
@@ -30,16 +29,46 @@ struct GemmTraits : Config {
 
   using Accumulators = Sum[Config::kTiles][Config::kTokens / 2];
   using Fragments = Words[2][Config::kTiles];  // the A operands of half a step
-  using ActivationScales = float[Config::kInt8 ? Config::kTokens : 4];
 };
 
-// A block's outputs, and its first input.
+// A block's outputs. Its first feature and its first column of the output differ only for experts.
 struct Tile {
-  int first_feature, first_token, k_begin;
+  int first_feature, first_column, first_token;
+};
 
-  template <class C>
-  DEVICE bool lies_inside(const Operands<C>& operands) const {
-    return first_feature + C::kFeatures <= operands.weight.features &&
-           first_token + C::kTokens <= operands.tokens;
+// What routes.cu finds: the number of tiles of tokens, the expert of each, and the output row of
+// each of their tokens, or -1.
+struct Routes {
+  int *tiles, *experts, *out_rows;
+};
+
+// The tiles of one block: number `index`, and if it is persistent every `stride`-th after that.
+template <class C>
+struct Schedule {
+  const u32 across, tiles, stride;
+  u32 index;
+  const int *experts = nullptr, *out_rows = nullptr;
+
+  DEVICE Schedule(const Operands<C>& operands, u32 index, u32 stride)
+      : across(ceil_div(operands.weight.features, C::kFeatures)),
+        tiles(across * ceil_div(operands.tokens, C::kTokens)),
+        stride(stride),
+        index(index) {}
+
+  DEVICE Schedule(const Routes& routes, u32 index, u32 stride)
+      : across(ceil_div(C::kExpertFeatures, C::kFeatures)),
+        tiles(across * *routes.tiles),
+        stride(stride),
+        index(index),
+        experts(routes.experts),
+        out_rows(routes.out_rows) {}
+
+  DEVICE bool is_done() const { return index >= tiles; }
+  DEVICE bool advance() { return C::kPersistent && (index += stride) < tiles; }
+
+  DEVICE Tile tile() const {
+    const int column = index % across * C::kFeatures, down = index / across;
+    const int expert = C::kExpertFeatures ? experts[down] : 0;
+    return {expert * C::kExpertFeatures + column, column, down * C::kTokens};
   }
 };

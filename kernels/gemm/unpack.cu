@@ -1,5 +1,5 @@
 // Writes the dense rows of some features for cuBLAS, which wins where there are enough tokens to
-// pay for this. Here `tokens` counts the features to write, and `weight` points to the first one.
+// pay for this, and for the gradient to the input.
 #include "common/codes.cuh"
 #include "common/layer.cuh"
 
@@ -43,14 +43,21 @@ struct Octet<float> {
   }
 };
 
+template <class C>
+struct UnpackOperands {
+  Weight<C> weight;  // points to the first feature to write
+  typename C::Value* out;
+  int features, first_input;
+};
+
 // A thread turns two bytes of codes into eight weights, for each of kFeaturesEach features.
 template <class C>
-DEVICE void unpack(const Operands<C>& operands, u32 thread) {
+DEVICE void unpack(const UnpackOperands<C>& operands, u32 thread) {
   static_assert(C::kIn % 8 == 0);
-  constexpr int kOctets = C::kIn / 8;
+  constexpr int kColumns = C::kColumns ? C::kColumns : C::kIn, kOctets = kColumns / 8;
   const Weight<C>& weight = operands.weight;
-  const u32 k = thread % kOctets * 8;
-  const int first = thread / kOctets * C::kFeaturesEach, rows = operands.tokens - first;
+  const u32 column = thread % kOctets * 8, k = operands.first_input + column;
+  const int first = thread / kOctets * C::kFeaturesEach, rows = operands.features - first;
 
   u16 codes[C::kBases][C::kFeaturesEach] = {};
   typename C::Scale scales[C::kBases][C::kFeaturesEach] = {};
@@ -67,20 +74,20 @@ DEVICE void unpack(const Operands<C>& operands, u32 thread) {
     }
   }
 
-  typename C::Value* out = operands.out + u64(first) * C::kIn + k;
+  typename C::Value* out = operands.out + u64(first) * kColumns + column;
 #pragma unroll
   for (int row = 0; row < C::kFeaturesEach; row++) {
     Octet<typename C::Value> octet;
 #pragma unroll
     for (int base = 0; base < C::kBases; base++)
       octet.add(codes[base][row], to_float(scales[base][row]));
-    octet.store(out + row * C::kIn, row < rows);
+    octet.store(out + row * kColumns, row < rows);
   }
 }
 
 // Left to itself, ptxas aims at 32 registers and gets there by waiting for each load in turn.
 extern "C" __global__ void __launch_bounds__(Config::kThreads, 1024 / Config::kThreads)
-    bitlinear_unpack(const Operands<Config> operands) {
+    bitlinear_unpack(const UnpackOperands<Config> operands) {
   pdl_wait();
   unpack(operands, blockIdx.x * Config::kThreads + threadIdx.x);
 }

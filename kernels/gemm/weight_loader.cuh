@@ -40,9 +40,9 @@ struct WeightLoader {
   DEVICE WeightLoader(const Weight<C>& weight, WeightStaging<C>& staging)
       : weight(weight), staging(staging) {}
 
-  DEVICE void aim(const Tile& tile) {
+  DEVICE void aim(const Tile& tile, int k_begin) {
     first_feature = tile.first_feature + threadIdx.x / 4 * C::kLaneFeatures;
-    next_k = tile.k_begin + 64 * member;
+    next_k = k_begin + 64 * member;
     next_codes = weight.codes + u64(first_feature) * C::kRowBytes + next_k / 4;
   }
 

@@ -3,12 +3,13 @@
 import random
 from dataclasses import dataclass
 
+import pytest
 import torch
 from reference import DTYPES, random_case
 
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda import products
-from bitlinear.backends.cuda.variants import Gemm, GemmCluster, GemmSmall, Gemv, Unpack
+from bitlinear.backends.cuda.variants import Gemm, GemmAsync, GemmCluster, GemmSmall, Gemv, Unpack
 
 HALF, BFLOAT, FLOAT = DTYPES
 
@@ -52,6 +53,13 @@ def wgmma(features=64, tokens=32, split_k=1, stage_steps=1, prefetch_k=0):
     return Gemm(features, tokens, split_k, prefetch_k, 1, 1, 3, stage_steps, True)
 
 
+def gemm_async(
+    features=64, tokens=32, split_k=1, tiles=1, parts=1, batch_k=128, fold=False, ordered=False
+):
+    tile = (features, tokens, split_k, 0, 1, tiles, 2, 2, True)
+    return GemmAsync(*tile, parts, 3, batch_k, fold, ordered, early=False)
+
+
 def gemm_cluster(tokens=32, slots=3, stages=4):
     return GemmCluster(128, tokens, 1, 0, 1, 1, stages, 1, True, slots)
 
@@ -64,12 +72,20 @@ def needs_hopper(variant):
     return getattr(variant, "wgmma", False) or getattr(variant, "split_k", 1) > 1
 
 
+def usable(target, variant):
+    if needs_hopper(variant) and not target.gpu.hardware.is_hopper:
+        pytest.skip("needs a Hopper GPU")
+    return variant
+
+
 FAMILIES = {
     "gemv": gemv(),
     "gemm_small": gemm_small(),
     "gemm_small-split": gemm_small(split_k=2),
     "wgmma": wgmma(),
     "wgmma-split": wgmma(split_k=2),
+    "gemm_async": gemm_async(),
+    "gemm_async-split": gemm_async(split_k=2, parts=2),
     "gemm_cluster": gemm_cluster(),
     "mma": mma(),
     "unpack": Unpack(),
@@ -109,6 +125,22 @@ def random_settings(family, seed):
         split_k = pick([1, 2, 4, 7]) if tokens <= 96 else 1
         features = 128 if tokens > 160 else pick([64, 128])
         variant = wgmma(features, tokens, split_k, pick([1, 2]) if tokens <= 32 else 1, prefetch_k)
+    elif family == "gemm_async":
+        bases, k = 1, pick([64, 192, 384, 576, 896, 1024, 1600, 2688])
+        group = (128, "row", 64, 128, "matrix", 128)[seed % 6]
+        scaled = isinstance(group, int) and k > group
+        folds = activations == "float" and (dtype == BFLOAT or scale == HALF) and pick([0, 1])
+        tiles, parts, tokens = pick([1, 2]), pick([1, 1, 2]), pick([16, 32, 64])
+        variant = gemm_async(
+            64 * tiles * pick([1, 3 - parts]),
+            tokens if tiles == 1 else 16,
+            pick([1, 1, 2, 3]),
+            tiles,
+            parts,
+            64 if group == 64 else pick([64, 128]),
+            bool(scaled and folds),
+            pick([False, True]),
+        )
     elif family == "gemm_cluster":
         fitting = [(32, 3, 4), (64, 4, 6), (192, 3, 4)]
         variant = gemm_cluster(

@@ -47,7 +47,7 @@ def test_every_family_compiles_into_good_code(hardware):
                 # Warps that claim more registers than their block was launched with wait for ever.
                 launched = 65536 // (kernel.threads * variant.resident_blocks) // 8 * 8
                 assert f"Used {launched} registers" in log
-    everywhere = {"gemv", "gemm_small", "gemm", "quantize", "unpack"}
+    everywhere = {"gemv", "gemm_small", "gemm", "input_pass", "unpack"}
     assert families == everywhere | ({"gemm_cluster"} if hardware.is_hopper else set())
 
 

@@ -9,12 +9,14 @@ from forced import (
     FAMILIES,
     FLOAT,
     HALF,
+    gemm_async,
     gemm_cluster,
     gemm_small,
     gemv,
     needs_hopper,
     problem,
     random_settings,
+    usable,
     wgmma,
 )
 from reference import Case
@@ -22,14 +24,9 @@ from reference import Case
 from bitlinear import PackedTensor
 from bitlinear.backends.cuda import products
 
-SWEPT = ("gemv", "gemm_small", "wgmma", "gemm_cluster", "mma", "unpack")
+SWEPT = ("gemv", "gemm_small", "wgmma", "gemm_async", "gemm_cluster", "mma", "unpack")
 FUSED = [name for name in FAMILIES if name != "unpack"]
-
-
-def usable(target, variant):
-    if needs_hopper(variant) and not target.gpu.hardware.is_hopper:
-        pytest.skip("needs a Hopper GPU")
-    return variant
+ONE_FORMAT = ("gemm_cluster", "gemm_async", "gemm_async-split")  # not two bases with wide scales
 
 
 def check_settings(target, variant, settings, row_counts):
@@ -65,6 +62,15 @@ def test_formats_and_tile_edges(real, family):
 def test_a_block_goes_on_from_tile_to_tile(target, variant, width):
     settings = problem(64 * target.gpu.hardware.num_sms + 2, width, 3, 64, bias=BFLOAT)
     check_settings(target, usable(target, variant), settings, [9 * variant.tokens - 1])
+
+
+def test_int32_sums_of_each_group_are_scaled_exactly(target):
+    """A block goes from tile to tile. Rounding scales or weights to bfloat16 would show."""
+    settings = problem(64 * target.gpu.hardware.num_sms + 2, 896, 1, 128, "int8", scale=FLOAT)
+    case = target.case(settings)
+    x = case.input(33, dtype=BFLOAT)
+    out = target.run(usable(target, gemm_async()), settings, case, x)
+    assert (out == case.expected(x).to(BFLOAT)).float().mean() > 0.995
 
 
 def plainest_group(family):
@@ -109,7 +115,9 @@ def test_extreme_rows_stay_apart(target, family, activations):
     case.check(x[finite], out[finite])
 
 
-@pytest.mark.parametrize("family", [name for name in FUSED if name != "gemm_cluster"])
+@pytest.mark.parametrize(
+    "family", [name for name in FUSED if name.split("-")[0] not in ("gemm_cluster", "gemm_async")]
+)
 def test_float16_holds_large_sums_and_tiny_scales(target, family):
     settings = problem(40, 1024, bases=2, group=128, dtype=HALF, scale=FLOAT)
     case = target.case(settings, scale=1e-8)

@@ -1,5 +1,6 @@
 """The kernel families, and the compile-time settings that make one variant of each."""
 
+import sys
 from dataclasses import asdict, dataclass, field
 from typing import ClassVar
 
@@ -69,10 +70,13 @@ class Variant:
             **asdict(self),
         }
 
+    @property
+    def entry(self) -> str:
+        """The name of the kernel, and of its file."""
+        return self.family
+
     def source(self, problem: Problem) -> str:
-        return kernel_source(
-            f"{self.folder}/{self.family}", self.settings(problem), self.preamble()
-        )
+        return kernel_source(f"{self.folder}/{self.entry}", self.settings(problem), self.preamble())
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,10 @@ class Tiled(Variant):
         down = ceil_div(rows, self.PEERS * self.tokens)
         return ceil_div(out_features, self.features) * down * self.cluster_size
 
+    def most_blocks(self, num_sms: int) -> int:
+        """In one launch."""
+        return sys.maxsize
+
     @property
     def cluster_size(self) -> int:
         return self.split_k * self.PEERS
@@ -104,9 +112,14 @@ class Tiled(Variant):
         """The dtype in which a separate kernel must hand over int8 values, if one must."""
         raise NotImplementedError
 
+    def input_pass(self, problem: Problem) -> "InputPass | None":
+        """The kernel that must first write the input as this variant reads it, if one must."""
+        quantized = self.quantized_input(problem)
+        return None if quantized is None else InputPass(quantized, quantizes=True)
+
     def exclusive_sm(self, problem: Problem) -> bool:
         """Whether to force one block per SM: otherwise some SMs get two and others none."""
-        return self.quantized_input(problem) is not None or self.split_k > 4
+        return self.input_pass(problem) is not None or self.split_k > 4
 
     def preamble(self) -> list[str]:
         return [
@@ -187,6 +200,11 @@ class Gemm(Tiled):
     stages: int
     stage_steps: int
     wgmma: bool
+    expert_features: int = field(default=0, kw_only=True)  # if the rows are sorted by expert
+
+    @property
+    def entry(self) -> str:
+        return "grouped_gemm" if self.expert_features else "gemm"
 
     @property
     def warps(self) -> int:
@@ -205,13 +223,17 @@ class Gemm(Tiled):
         """Whether a block takes one tile after another."""
         return self.wgmma and self.split_k == 1 and self.layers == 1
 
+    def most_blocks(self, num_sms: int) -> int:
+        resident = num_sms * self.resident_blocks
+        return resident - resident % self.cluster_size if self.persistent else sys.maxsize
+
     def exclusive_sm(self, problem: Problem) -> bool:
         """Two blocks of many bases leave too little L1 cache for their scales."""
         return super().exclusive_sm(problem) or problem.bases >= 3
 
     @staticmethod
     def operand(problem: Problem) -> torch.dtype:
-        """What the tensor cores multiply."""
+        """What the tensor cores multiply. Scaled weights meet int8 values held as 16-bit floats."""
         integer = problem.activations == "int8" and scale_comes_last(problem)
         return torch.int8 if integer else problem.dtype
 
@@ -227,17 +249,81 @@ class Gemm(Tiled):
         return ring + self.warps * (codes + scales) + partials + self._small_bytes(problem)
 
     def _small_bytes(self, problem: Problem) -> int:
-        """Each warp's activation scales, and the barriers of the tokens."""
-        factors = 4 * self.tokens if problem.activations == "int8" else 16
-        return self.warps * factors + 16 * self.stages
+        """Each warp's terms of the tokens, and the barriers of the tokens."""
+        terms = (problem.activations == "int8", self.expert_features)
+        return (
+            self.warps * sum(4 * self.tokens if kept else 16 for kept in terms) + 16 * self.stages
+        )
 
     def settings(self, problem: Problem) -> Settings:
         mma = wgmma_struct(self.tokens, self.operand(problem), self.WEIGHTS_IN_REGISTERS)
         return {
             **super().settings(problem),
+            "async": False,
+            "operand": self.operand(problem),
+            "persistent": self.persistent,
             "whole_stores": problem.out_features % (2 * self.tiles) == 0,
             **({"mma": mma} if self.wgmma else {}),
         }
+
+
+@dataclass(frozen=True)
+class GemmAsync(Gemm):
+    """See kernels/gemm/gemm_async.cuh."""
+
+    family: ClassVar[str] = "gemm_async"
+
+    parts: int  # sets of warpgroups that split a block's inputs
+    slots: int  # K tiles in a warp's ring of codes
+    batch_k: int  # inputs in a batch of wgmmas
+    fold: bool  # whether group scales go into the weights, and not onto the sums of a batch
+    ordered: bool  # whether an input pass reorders float inputs to suit the codes, as it does int8
+    early: bool  # whether weights load during that pass
+    line: int = 128
+
+    @property
+    def producer_warps(self) -> int:
+        """Four can give their registers to the consumers, which only large tiles need."""
+        return 4 if self.tokens * self.tiles >= 96 else self.parts
+
+    @property
+    def persistent(self) -> bool:
+        return super().persistent and self.parts == 1
+
+    def block_threads(self) -> int:
+        return 32 * (self.warps * self.parts + self.producer_warps)
+
+    def part_k(self, problem: Problem) -> int:
+        step_k = self.STEP_BYTES // self.operand(problem).itemsize
+        unit = max(step_k, self.batch_k, 0 if scale_comes_last(problem) else group_width(problem))
+        return round_up(ceil_div(problem.in_features, self.split_k * self.parts), unit)
+
+    def rank_k(self, problem: Problem) -> int:
+        return self.parts * self.part_k(problem)
+
+    @staticmethod
+    def operand(problem: Problem) -> torch.dtype:
+        return torch.int8 if problem.activations == "int8" else problem.dtype
+
+    def input_pass(self, problem: Problem) -> "InputPass | None":
+        quantizes = problem.activations == "int8"
+        if not (quantizes or self.ordered):
+            return None
+        return InputPass(self.operand(problem), quantizes, ordered=True, waits_first=self.early)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        ring = self.stages * self.stage_steps * self.tokens * self.STEP_BYTES
+        split, cells = self.split_k * self.parts > 1, self.warps * self.tokens // 8
+        partials = self._partial_sum_bytes(self.parts, cells, self.tiles) if split else 16
+        scale_words = TILE_K // group_width(problem) * problem.scale_dtype.itemsize // 4 + 1
+        scales = 16 if scale_comes_last(problem) else 64 * self.tiles * scale_words
+        codes = self.warps * self.slots * (1280 * self.tiles + scales)
+        return self.parts * (ring + codes + self._small_bytes(problem)) + partials
+
+    def settings(self, problem: Problem) -> Settings:
+        ordered = self.input_pass(problem) is not None
+        derived = {"part_k": self.part_k(problem), "producer_warps": self.producer_warps}
+        return {**super().settings(problem), "async": True, "ordered": ordered, **derived}
 
 
 @dataclass(frozen=True)
@@ -250,6 +336,10 @@ class GemmCluster(Gemm):
 
     slots: int  # in the ring of weights, each of two steps
 
+    @property
+    def entry(self) -> str:
+        return self.family
+
     def exclusive_sm(self, problem: Problem) -> bool:
         return False
 
@@ -259,21 +349,39 @@ class GemmCluster(Gemm):
 
 
 @dataclass(frozen=True)
-class Quantize(Variant):
-    """See kernels/common/quantize.cu."""
+class InputPass(Variant):
+    """See kernels/common/input_pass.cu."""
 
     folder: ClassVar[str] = "common"
-    family: ClassVar[str] = "quantize"
-    PIECE: ClassVar[int] = 16  # quantized rows are padded to a multiple of this many values
+    family: ClassVar[str] = "input_pass"
+    PIECE: ClassVar[int] = 16  # values that a thread takes at once; rows are padded to whole ones
+    LARGEST_ROTATION: ClassVar[int] = 512 * PIECE
 
-    quantized: torch.dtype
-    threads: int
+    staged: torch.dtype
+    quantizes: bool = False
+    ordered: bool = False
+    waits_first: bool = False
+    rotation: int = 0
+    top_k: int = 0
 
-    def block_threads(self) -> int:
-        return self.threads
+    def threads(self, problem: Problem) -> int:
+        pieces = ceil_div(problem.in_features, self.PIECE)
+        if self.quantizes:
+            wanted = min(1 << (ceil_div(pieces, 2) - 1).bit_length(), 512)
+        else:
+            wanted = min(pieces & -pieces, 128)
+        return max(wanted, self.rotation // self.PIECE, 32)
+
+    def row_blocks(self, problem: Problem) -> int:
+        block_values = self.threads(problem) * self.PIECE
+        return 1 if self.quantizes else ceil_div(problem.in_features, block_values)
 
     def shared_bytes(self, problem: Problem) -> int:
-        return 128
+        across_warps = self.rotation > 32 * self.PIECE
+        return 144 + 4 * self.PIECE * self.threads(problem) * across_warps
+
+    def settings(self, problem: Problem) -> Settings:
+        return {**super().settings(problem), "threads": self.threads(problem)}
 
 
 @dataclass(frozen=True)
@@ -284,9 +392,10 @@ class Unpack(Variant):
 
     threads: int = 256
     features_each: int = 4  # for each thread, so that several loads are in flight
+    columns: int = 0  # to write of each row, if not all
 
     def block_threads(self) -> int:
         return self.threads
 
-    def blocks(self, features: int, in_features: int) -> int:
-        return ceil_div(ceil_div(features, self.features_each) * (in_features // 8), self.threads)
+    def blocks(self, features: int, columns: int) -> int:
+        return ceil_div(ceil_div(features, self.features_each) * (columns // 8), self.threads)

@@ -1,6 +1,6 @@
 """The linear layers of a decoder, with the norms, gates and residual sums that lie between them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from itertools import groupby
@@ -11,6 +11,7 @@ import torch
 
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda import products
+from bitlinear.backends.cuda.input_pass import Stager
 from bitlinear.backends.cuda.interface import Device, Kernel, Launch
 from bitlinear.backends.cuda.planner import plan, tiling
 from bitlinear.backends.cuda.source import kernel_source
@@ -141,7 +142,7 @@ class Linears:
 
     def _build_together(
         self, problem: Problem, widths: tuple[int, ...], rows: int
-    ) -> tuple[Tiled, Launch, Callable[[torch.Tensor, int], products.StagedInput]]:
+    ) -> tuple[Tiled, Launch, Stager]:
         whole = problem._replace(out_features=sum(widths))
         variant = plan.plan(whole, rows, self.gpu.hardware, may_unpack=False)
         assert isinstance(variant, Tiled)
@@ -150,7 +151,7 @@ class Linears:
         launch = self.gpu.load(
             products.kernel_of(variant, whole._replace(out_features=gcd(*widths)))
         )
-        return variant, launch, products.input_stager(variant, whole, self.gpu)
+        return variant, launch, Stager(variant, whole, self.gpu)
 
     def _build_fused(
         self,

@@ -9,19 +9,26 @@ import torch
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda.interface import Hardware
 from bitlinear.backends.cuda.planner import cost, tiling
-from bitlinear.backends.cuda.variants import Unpack, Variant, dtype_holds_scales
+from bitlinear.backends.cuda.variants import Gemm, Unpack, Variant, dtype_holds_scales
 
 _LONGEST_INT32_SUM = 1 << 18  # inputs; each adds up to 127 * 64
 _TINY_WEIGHT = 3e6  # trits; below this, making a float token fixed point costs more than it saves
 
 
-def plan(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> Variant:
+def plan(
+    problem: Problem, rows: int, hardware: Hardware, may_unpack: bool, rotated: bool = False
+) -> Variant:
     if rows == 1 and _suits_gemv(problem):
         return tiling.gemv(problem, hardware)
     return min(
         candidates(problem, rows, hardware, may_unpack),
         key=lambda variant: cost.microseconds(variant, problem, rows, hardware),
     )
+
+
+def plan_grouped(problem: Problem, share: int, hardware: Hardware) -> Gemm:
+    """For experts that have `share` rows each on average."""
+    return tiling.grouped_gemm(problem, share, hardware)
 
 
 def candidates(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> list[Variant]:

@@ -215,6 +215,15 @@ def mma_gemm(problem: Problem, rows: int, hardware: Hardware) -> Gemm:
     return variant
 
 
+def grouped_gemm(problem: Problem, share: int, hardware: Hardware) -> Gemm:
+    tokens = min(max(_power_of_two(share), 16), 128)
+    if hardware.is_hopper:
+        variant = _wgmma_gemm(problem, hardware, tokens, 8, 1)
+    else:
+        variant = mma_gemm(problem._replace(out_features=1 << 20), tokens, hardware)
+    return replace(variant, expert_features=problem.out_features, prefetch_k=0)
+
+
 def _code_bytes(problem: Problem) -> int:
     return problem.bases * problem.out_features * problem.in_features // 4
 

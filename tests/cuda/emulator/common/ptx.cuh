@@ -76,6 +76,8 @@ void copy_async(void* shared, const void* global, int valid) {
   });
 }
 
+template <int kLine> void copy_streaming(void* shared, const void* global) { copy_async<16>(shared, global, 16); }
+
 inline void commit_copies() { self->copies.commit(); }
 template <int kPending>
 void wait_for_copies() {
@@ -225,6 +227,11 @@ inline u32 wgmma_address(const void* shared) {
   return (static_cast<const u8*>(shared) - shared_memory()) / 16;
 }
 
+inline u64 wgmma_tile(u32 address, u64 eight_rows_apart) {
+  require(eight_rows_apart == 1024, "wgmma tile");
+  return address;
+}
+
 template <class T, class Sum, int kCount>
 void multiply_by_tile(Sum (&sums)[kCount], const OperandRows& rows, u32 address) {
   const u8* b = shared_memory() + 16 * address;
@@ -237,7 +244,7 @@ void multiply_by_tile(Sum (&sums)[kCount], const OperandRows& rows, u32 address)
 }
 
 template <class Mma, class Sum, int kCount>
-void wgmma(Sum (&sums)[kCount], const Words& a, u32 b, bool add = true) {
+void wgmma(Sum (&sums)[kCount], const Words& a, u64 b, bool add = true) {
   self->wgmmas.add([&sums, b, add, rows = OperandRows(a)] {
     if (!add) memset(sums, 0, sizeof sums);
     multiply_by_tile<typename Mma::Operand>(sums, rows, b);

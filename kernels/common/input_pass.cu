@@ -1,0 +1,98 @@
+// Prepares the tokens once, ahead of a GEMM whose many blocks would each repeat the work. It may
+// rotate them, quantize them, reorder each 64 inputs, and sort the rows by expert.
+//
+// The config adds Staged (how values are stored), kThreads, kQuantizes, kOrdered, kRotation (the
+// size of a Hadamard block, or 0), kTopK (the rows that share a token, or 0 without experts) and
+// kWaitsFirst.
+#include "common/hadamard.cuh"
+#include "common/quantize.cuh"
+
+using C = Config;
+using Transform = Hadamard<greater(C::kRotation, 1), kPieceValues>;
+constexpr int kPaddedIn = round_up(C::kIn, kPieceValues);
+// Quantizing needs the whole token in one block. Otherwise a thread takes one piece.
+constexpr int kRowBlocks = C::kQuantizes ? 1 : ceil_div(kPaddedIn, C::kThreads* kPieceValues);
+static_assert(C::kRotation <= C::kThreads * kPieceValues);
+
+struct Shared {
+  float maxima[32];
+  alignas(16) float scratch[greater(Transform::kScratchFloats * C::kThreads, 4)];
+};
+static_assert(sizeof(Shared) <= C::kSharedBytes);
+
+struct InputOperands {
+  const u8* x;
+  u8* staged;
+  float* activation_scales;
+  const Int8* signs;
+  const int* places;  // where each row goes, or -1
+};
+
+// Rounds the result to the input's type, so that it equals a rotation by a kernel of its own.
+DEVICE void rotate(ValuePiece<C>& piece, const Signs<kPieceValues>& signs, void* scratch) {
+  Vector<float, kPieceValues> values;
+#pragma unroll
+  for (int i = 0; i < kPieceValues; i++) values[i] = piece[i];
+  signs.apply(values);
+  Transform::apply(values, scratch);
+#pragma unroll
+  for (int i = 0; i < kPieceValues; i++) values[i] *= Transform::factor();
+  piece.assign(values);
+}
+
+template <class C>
+DEVICE void store_floats(u8* to, const ValuePiece<C>& piece, bool inside) {
+  if constexpr (C::kOrdered) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      Words pairs;
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        pairs[i] = __byte_perm(piece.vectors[0][2 * half + i / 2],
+                               piece.vectors[1][2 * half + i / 2], i % 2 ? 0x7632 : 0x5410);
+      pairs = transposed_in_quad(pairs);
+      if (inside) at<Words>(to + 64 * half - 16 * int(threadIdx.x % 4)) = pairs;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < ValuePiece<C>::kVectors; i++)
+      if (inside) at<Words>(to + 16 * i) = piece.vectors[i];
+  }
+}
+
+template <class C>
+DEVICE void stage_row(const InputOperands& operands, Shared& shared, u32 row, u32 part) {
+  const int place = C::kTopK ? operands.places[row] : row;
+  if (place < 0) return;
+  const u8* from =
+      operands.x + u64(row / greater(C::kTopK, 1)) * C::kIn * sizeof(typename C::Value);
+  u8* to = operands.staged + u64(place) * kPaddedIn * sizeof(typename C::Staged);
+  auto transform = [&](ValuePiece<C>& piece, int k) {
+    if constexpr (C::kRotation > 0) {
+      Signs<kPieceValues> signs;
+      signs.load(operands.signs + lesser(k, C::kIn - kPieceValues));
+      rotate(piece, signs, shared.scratch);
+    }
+  };
+  if constexpr (C::kQuantizes) {
+    Quantizer<C, typename C::Staged, 1, kPaddedIn, C::kThreads, 0, C::kOrdered>().run(
+        from, 1, to, 0, operands.activation_scales + place, shared.maxima, transform);
+  } else {
+    const int k = (part * C::kThreads + threadIdx.x) * kPieceValues;
+    ValuePiece<C> piece;
+    piece.load(from, k, C::kIn);
+    transform(piece, k);
+    store_floats(to + k * sizeof(typename C::Staged), piece, k < C::kIn);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(C::kThreads)
+    bitlinear_input_pass(const InputOperands operands) {
+  // With kWaitsFirst, all earlier kernels are done when the GEMM starts, so it may load its
+  // weights.
+  if (!C::kWaitsFirst) pdl_trigger();
+  pdl_wait();
+  if (C::kWaitsFirst) pdl_trigger();
+  stage_row<C>(operands, at<Shared>(shared_memory()), blockIdx.x / kRowBlocks,
+               blockIdx.x % kRowBlocks);
+}
