@@ -13,6 +13,8 @@ from bitlinear.decoding import SlowGenerationWarning, generate
 from bitlinear.fitting import pack
 from bitlinear.layer import BitLinear
 from bitlinear.packing import PackedTensor
+from bitlinear.swap import dequantize
+from bitlinear.transforms import Hadamard
 
 if TYPE_CHECKING:
     from bitlinear.checkpoints.hf.quantizer import BitLinearConfig as BitLinearConfig
@@ -22,10 +24,12 @@ __version__ = "0.1.0"
 # BitLinearConfig is public too, but naming it here would make `import *` need transformers.
 __all__ = [
     "BitLinear",
+    "Hadamard",
     "PackedTensor",
     "SlowGenerationWarning",
     "convert",
     "debug",
+    "dequantize",
     "from_cortex",
     "generate",
     "load",

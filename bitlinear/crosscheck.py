@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from bitlinear.backends import dispatch, fallback
-from bitlinear.backends.base import BackendUnavailable
+from bitlinear.backends.base import INT8_LIMIT, BackendUnavailable
 from bitlinear.packing import row_slices
 
 logger = logging.getLogger("bitlinear.debug")
@@ -174,13 +174,14 @@ def _compare(
     packed = route.problem.packed(codes, scales)
     # Wider than the input, so that neither its rounding nor a TF32 setting blurs the reference.
     wide = torch.float64 if x.dtype == torch.float32 else torch.float32
+    peaks = scales[None].float() * INT8_LIMIT if route.problem.int8_weights else scales
     total, largest = 0.0, []
     first_values: tuple[float, ...] = ()
     for rows in row_slices(len(x), max(packed.shape), _SLICE_ELEMENTS):
         reference = torch.empty_like(fused[rows], dtype=wide)
         fallback.multiply(x[rows], packed, bias, route.problem.activations == "int8", reference)
         difference = (fused[rows] - reference).abs().double()
-        relative = _relative_differences(difference, reference.double(), x[rows], scales, bias)
+        relative = _relative_differences(difference, reference.double(), x[rows], peaks, bias)
         total += float(difference.sum())
         largest.append(torch.stack((difference.max(), *relative)))
         first_values = first_values or tuple(reference[0, :_FIRST_VALUES].tolist())
@@ -235,7 +236,8 @@ def _layer_name(codes: torch.Tensor) -> str:
         frame = frame.f_back
     for root in reversed(running.values()):
         for name, module in root.named_modules():
-            if module._buffers.get("codes") is codes:
+            # An embedding is not a head that is tied to it.
+            if module._buffers.get("codes") is codes and not isinstance(module, nn.Embedding):
                 return name.replace("_orig_mod.", "") or type(module).__name__
     return "BitLinear"
 

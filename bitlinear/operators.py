@@ -5,10 +5,11 @@ from typing import Any, cast
 import torch
 from torch.autograd import forward_ad
 
-from bitlinear.backends import dispatch, fallback
+from bitlinear.backends import dispatch, fallback, optional
 from bitlinear.backends.base import Activations, BackendChoice
 from bitlinear.backends.dispatch import Settings
-from bitlinear.packing import GroupSize, PackedTensor
+from bitlinear.int8 import packed_matrix
+from bitlinear.packing import GroupSize
 
 
 def linear(
@@ -21,18 +22,28 @@ def linear(
     """`x @ W.T + bias`. The operator triples the host time, so it is used only when watched."""
     if torch._C._is_any_autocast_enabled():
         x = autocast(x)
-    if (
-        torch.compiler.is_compiling()
-        or type(x) is not torch.Tensor
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or forward_ad._current_level >= 0
-    ):
+    if is_watched(x):
         return _watched(x, codes, scales, bias, settings)
     if torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
         return _Differentiable.apply(x, codes, scales, bias, *settings)
     return dispatch.linear(x, codes, scales, bias, settings)
+
+
+def is_watched(x: torch.Tensor) -> bool:
+    """Whether a compiler, tracer or transform must see the call, as it cannot see a kernel."""
+    return (
+        torch.compiler.is_compiling()
+        or type(x) is not torch.Tensor
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def needs_torch(grad: torch.Tensor) -> bool:
+    """Whether a backward pass is itself differentiated, batched or traced."""
+    return torch.is_grad_enabled() or is_watched(grad) or not torch._C._has_storage(grad)
 
 
 def _watched(
@@ -74,7 +85,8 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        return _gradients(ctx, grad, _input_grad)
+        backend = "fallback" if needs_torch(grad) else ctx.settings.backend
+        return _gradients(ctx, grad, _input_grad, backend)
 
 
 class _Transformable(_Differentiable):
@@ -103,12 +115,14 @@ def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: object = None) -> No
     ctx.settings = Settings(*inputs[4:])
 
 
-def _gradients(ctx: Any, grad: torch.Tensor, input_grad: Any) -> tuple[torch.Tensor | None, ...]:
+def _gradients(
+    ctx: Any, grad: torch.Tensor, input_grad: Any, backend: str
+) -> tuple[torch.Tensor | None, ...]:
     x_grad = bias_grad = None
     if ctx.needs_input_grad[0]:
         codes, scales = ctx.saved_tensors
         in_features, group_size, *_ = ctx.settings
-        x_grad = input_grad(grad, codes, scales, in_features, str(group_size))
+        x_grad = input_grad(grad, codes, scales, in_features, str(group_size), backend)
     if len(ctx.needs_input_grad) > 3 and ctx.needs_input_grad[3]:
         # Summed wide whether or not autocast is on, so that compiled and eager calls agree.
         wide = grad.to(torch.promote_types(grad.dtype, torch.float32))
@@ -117,13 +131,20 @@ def _gradients(ctx: Any, grad: torch.Tensor, input_grad: Any) -> tuple[torch.Ten
 
 
 def _input_grad(
-    grad: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, in_features: int, group_size: str
+    grad: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    in_features: int,
+    group_size: str,
+    backend: str = "auto",
 ) -> torch.Tensor:
-    shape = (codes.shape[1], in_features)
-    packed = PackedTensor(codes, scales, shape, _parse_group_size(group_size), check_values=False)
+    settings = parse_settings(in_features, group_size, "float", backend)
+    packed = packed_matrix(codes, scales, in_features, settings.group_size)
     batch = grad.shape[:-1]
-    result = fallback.multiply_transposed(grad.reshape(batch.numel(), shape[0]), packed)
-    return result.view(*batch, in_features)
+    rows = grad.reshape(batch.numel(), packed.shape[0])
+    if backend == "fallback":
+        return fallback.multiply_transposed(rows, packed).view(*batch, in_features)
+    return optional.transposed_linear(rows, packed, settings.backend).view(*batch, in_features)
 
 
 def _call_operator(*inputs: Any) -> torch.Tensor:
@@ -134,8 +155,9 @@ def _call_operator(*inputs: Any) -> torch.Tensor:
     )
 
 
-def _parse_group_size(text: str) -> GroupSize:
-    return int(text) if text.isdigit() else cast(GroupSize, text)
+def parse_settings(in_features: int, group_size: str, activations: str, backend: str) -> Settings:
+    size = int(group_size) if group_size.isdigit() else cast(GroupSize, group_size)
+    return Settings(in_features, size, cast(Activations, activations), cast(BackendChoice, backend))
 
 
 @torch.library.custom_op("bitlinear::ternary_linear", mutates_args=())
@@ -149,12 +171,7 @@ def _operator(
     activations: str,
     backend: str,
 ) -> torch.Tensor:
-    settings = Settings(
-        in_features,
-        _parse_group_size(group_size),
-        cast(Activations, activations),
-        cast(BackendChoice, backend),
-    )
+    settings = parse_settings(in_features, group_size, activations, backend)
     return dispatch.linear(x, codes, scales, bias, settings)
 
 
@@ -170,7 +187,7 @@ def _operator_shape(
     dispatch.check_input(x, codes)
     if not x.dim() or x.shape[-1] != in_features:
         raise dispatch.wrong_width(x, in_features)
-    return x.new_empty((*x.shape[:-1], codes.shape[1]))
+    return x.new_empty((*x.shape[:-1], codes.shape[-2]))
 
 
 def _operator_batched(
@@ -195,12 +212,13 @@ _input_grad_operator = torch.library.custom_op(
 
 @_input_grad_operator.register_fake
 def _input_grad_shape(
-    grad: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, in_features: int, group_size: str
+    grad: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, in_features: int, *settings: str
 ) -> torch.Tensor:
     return grad.new_empty((*grad.shape[:-1], in_features))
 
 
 _operator.register_vmap(_operator_batched)
 _operator.register_autograd(
-    lambda ctx, grad: _gradients(ctx, grad, _input_grad_operator), setup_context=_save_weight
+    lambda ctx, grad: _gradients(ctx, grad, _input_grad_operator, ctx.settings.backend),
+    setup_context=_save_weight,
 )

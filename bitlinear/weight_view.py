@@ -1,21 +1,30 @@
 """What `layer.weight` returns: a float tensor in name, with no dense storage behind it."""
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Protocol, Self
 
 import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-if TYPE_CHECKING:
-    from bitlinear.layer import BitLinear
-
 aten = torch.ops.aten
 
-READ_ONLY = "a BitLinear's weight is read-only: pack the new values into a new layer"
+READ_ONLY = "a packed weight is read-only: pack the new values, or call bitlinear.dequantize first"
 
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.matmul.default)
 # These bypass the dispatcher and read a tensor's memory.
 _NEEDS_STORAGE = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
+
+
+class Viewable(Protocol):
+    """What a WeightView needs of the layer behind it."""
+
+    in_features: int
+    out_features: int
+    codes: torch.Tensor
+
+    def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor: ...
+
+    def dense_weight(self, dtype: torch.dtype) -> torch.Tensor: ...
 
 
 class _ReadOnly(torch.Tensor):
@@ -38,6 +47,8 @@ class _ReadOnly(torch.Tensor):
         if func is F.linear and len(args) > 1 and _is_weight(args[1], transposed=False):
             x, weight, *bias = args
             return weight.layer.multiply(x, bias[0] if bias else kwargs.get("bias"))
+        if func is F.embedding and _is_plain_lookup(args, kwargs):
+            return args[1].layer.look_up(args[0])
         if func == torch.Tensor.data.__set__:  # type: ignore[attr-defined]
             raise RuntimeError(READ_ONLY)
         if func == torch.Tensor.data.__get__:  # type: ignore[attr-defined]
@@ -76,10 +87,10 @@ class WeightView(_ReadOnly):
     turns off the fast paths of torch's attention modules, which would bypass the layer.
     """
 
-    layer: "BitLinear"
+    layer: Viewable
     transposed: bool
 
-    def __new__(cls, layer: "BitLinear", dtype: torch.dtype, transposed: bool = False) -> Self:
+    def __new__(cls, layer: Viewable, dtype: torch.dtype, transposed: bool = False) -> Self:
         shape, strides = (layer.out_features, layer.in_features), (layer.in_features, 1)
         order = -1 if transposed else 1
         view = torch.Tensor._make_wrapper_subclass(
@@ -94,7 +105,7 @@ class WeightView(_ReadOnly):
         return weight.T if self.transposed else weight
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"WeightView({self.layer.packed!r}, dtype={self.dtype})"
+        return f"WeightView({getattr(self.layer, 'packed', self.shape)!r}, dtype={self.dtype})"
 
 
 class _WeightPart(_ReadOnly):
@@ -136,6 +147,11 @@ def _view(func: Any, source: _ReadOnly, args: Any, kwargs: dict[str, Any]) -> An
 
 def _is_weight(value: object, transposed: bool) -> bool:
     return isinstance(value, WeightView) and value.transposed == transposed
+
+
+def _is_plain_lookup(args: Any, kwargs: dict[str, Any]) -> bool:
+    is_table = _is_weight(args[1], transposed=False) and hasattr(args[1].layer, "look_up")
+    return is_table and kwargs.get("max_norm") is None
 
 
 def _as_layer_call(func: Any, args: Any) -> torch.Tensor | None:

@@ -6,7 +6,7 @@ import torch
 from hypothesis import settings
 from reference import FakeBackend
 
-from bitlinear.backends import dispatch, registry
+from bitlinear.backends import dispatch, optional, registry
 
 pytest_plugins = ["targets"]
 
@@ -42,6 +42,7 @@ def fake_backend(monkeypatch):
         monkeypatch.setitem(registry.FUSED_BACKENDS, device_type, name)
         monkeypatch.setattr(registry, "_verdicts", {})
         monkeypatch.setattr(dispatch, "_routes", {})
+        monkeypatch.setattr(optional, "_routes", {})
         monkeypatch.setattr(dispatch, "_warned", set())
         return backend
 

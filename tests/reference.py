@@ -68,6 +68,22 @@ def random_case(
     return Case(PackedTensor.from_ternary(trits, scales, group_size), dense, bias, activations)
 
 
+def random_signs(width, device="cpu"):
+    return torch.randint(2, (width,), device=device) * 2 - 1
+
+
+def rotation_matrix(signs, block_size):
+    """float64 R with `R @ x == H(signs * x)`, from the definition of H."""
+    indices = range(block_size)
+    block = torch.tensor([[(-1.0) ** (i & j).bit_count() for j in indices] for i in indices])
+    blocks = [block.double().to(signs.device) / block_size**0.5] * (len(signs) // block_size)
+    return torch.block_diag(*blocks) * signs
+
+
+def relative_error(actual, expected):
+    return float((actual.detach().double() - expected.detach()).norm() / expected.detach().norm())
+
+
 class FakeBackend:
     """A fused backend that, like a real kernel, is invisible to autograd and to tracers.
 

@@ -109,6 +109,10 @@ class BackendUnavailable(RuntimeError):
         return f"{self.reason}. To repair: {self.repair}"
 
 
+class NoBackend(BackendUnavailable):
+    """Nothing is broken: the device is of a type that has no fused backend."""
+
+
 class FusedBackend(Protocol):
     """A module that multiplies straight from the packed codes on one type of device."""
 

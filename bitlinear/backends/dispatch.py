@@ -7,8 +7,17 @@ from typing import NamedTuple
 import torch
 
 from bitlinear.backends import fallback, registry
-from bitlinear.backends.base import Activations, BackendChoice, BackendUnavailable, Problem, Product
-from bitlinear.packing import FLOAT_DTYPES, GroupSize, check_layout
+from bitlinear.backends.base import (
+    Activations,
+    BackendChoice,
+    BackendUnavailable,
+    FusedBackend,
+    NoBackend,
+    Problem,
+    Product,
+)
+from bitlinear.int8 import packed_matrix
+from bitlinear.packing import FLOAT_DTYPES, GroupSize
 
 
 class Settings(NamedTuple):
@@ -97,12 +106,53 @@ def wrong_width(x: torch.Tensor, in_features: int) -> ValueError:
 
 
 def fused_product(problem: Problem, device: torch.device, may_unpack: bool) -> Product:
+    backend = backend_for(device, problem.dtype, problem.bias_dtype)
+    if not problem.int8_weights:
+        return backend.prepare(problem, device, may_unpack)
+    prepare = getattr(backend, "prepare_int8", None)
+    return (prepare and prepare(problem, device)) or fallback.prepare(problem)
+
+
+def backend_for(device: torch.device, *dtypes: torch.dtype | None) -> FusedBackend:
     backend = registry.fused_backend(device)
-    if problem.dtype not in FLOAT_DTYPES or problem.bias_dtype not in (*FLOAT_DTYPES, None):
+    if any(dtype not in (*FLOAT_DTYPES, None) for dtype in dtypes):
         raise BackendUnavailable(
             "the fused kernel has no float64 path", "use float16, bfloat16 or float32"
         )
-    return backend.prepare(problem, device, may_unpack)
+    return backend
+
+
+def problem_of(
+    dtype: torch.dtype,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    bias: torch.Tensor | None,
+    settings: Settings,
+) -> Problem:
+    """Refuses tensors that disagree with each other or with the settings."""
+    in_features, group_size, activations, _ = settings
+    packed = packed_matrix(codes, scales, in_features, group_size)
+    out_features = packed.shape[0]
+    if bias is not None and (bias.shape != (out_features,) or bias.device != codes.device):
+        raise RuntimeError(
+            f"bias must have shape ({out_features},) on {codes.device}, "
+            f"got {tuple(bias.shape)} on {bias.device}"
+        )
+    bias_dtype = None if bias is None else bias.dtype
+    layout = (out_features, in_features, packed.bases, group_size)
+    return Problem(*layout, activations, dtype, scales.dtype, bias_dtype)
+
+
+def report_fallback(choice: BackendChoice, error: BackendUnavailable) -> None:
+    """Raise if the fused kernel was demanded, and else say once why it is not used."""
+    if choice == "fused":
+        raise error
+    message = f"bitlinear is using the slow unpack + matmul fallback: {error}"
+    if message not in _warned:
+        # Programs turn FallbackWarning into an error to catch a broken installation.
+        category = RuntimeWarning if isinstance(error, NoBackend) else FallbackWarning
+        warnings.warn(message, category, stacklevel=2)
+        _warned.add(message)  # not before: where warnings are errors, each call must fail
 
 
 def _make_route(
@@ -112,32 +162,11 @@ def _make_route(
     bias: torch.Tensor | None,
     settings: Settings,
 ) -> Route:
-    in_features, group_size, activations, choice = settings
-    out_features = codes.shape[1] if codes.dim() == 3 else 0
-    check_layout(codes, scales, (out_features, in_features), group_size)
+    problem, choice = problem_of(x.dtype, codes, scales, bias, settings), settings.backend
     check_input(x, codes)
-    if bias is not None and (bias.shape != (out_features,) or bias.device != codes.device):
-        raise RuntimeError(
-            f"bias must have shape ({out_features},) on {codes.device}, "
-            f"got {tuple(bias.shape)} on {bias.device}"
-        )
-    bias_dtype = None if bias is None else bias.dtype
-    problem = Problem(
-        out_features,
-        in_features,
-        len(codes),
-        group_size,
-        activations,
-        x.dtype,
-        scales.dtype,
-        bias_dtype,
-    )
     if x.is_meta:
         return Route(problem, lambda *_: None, fused=False)
-    wants_fused = choice == "fused" or (
-        choice == "auto" and x.device.type in registry.FUSED_BACKENDS
-    )
-    if wants_fused and out_features and in_features:
+    if choice != "fallback" and problem.out_features and problem.in_features:
         try:
             return Route(problem, fused_product(problem, x.device, choice == "auto"), fused=True)
         except BackendUnavailable as error:
@@ -146,10 +175,5 @@ def _make_route(
 
 
 def _fall_back(problem: Problem, choice: BackendChoice, error: BackendUnavailable) -> Route:
-    if choice == "fused":
-        raise error
-    message = f"bitlinear is using the slow unpack + matmul fallback: {error}"
-    if message not in _warned:
-        warnings.warn(message, FallbackWarning, stacklevel=2)
-        _warned.add(message)  # not before: where warnings are errors, each call must fail
+    report_fallback(choice, error)
     return Route(problem, fallback.prepare(problem), fused=False)

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from bitlinear.backends import fallback
-from bitlinear.backends.base import BackendUnavailable, FusedBackend, Problem
+from bitlinear.backends.base import BackendUnavailable, FusedBackend, NoBackend, Problem
 from bitlinear.packing import PackedTensor
 
 # Device type -> module that implements FusedBackend. Other devices use the fallback.
@@ -28,13 +28,13 @@ def fused_backend(device: torch.device) -> FusedBackend:
             _verdicts[device] = error
     verdict = _verdicts[device]
     if isinstance(verdict, BackendUnavailable):
-        raise BackendUnavailable(verdict.reason, verdict.repair) from verdict.__cause__
+        raise type(verdict)(verdict.reason, verdict.repair) from verdict.__cause__
     return verdict
 
 
 def _load(device: torch.device) -> FusedBackend:
     if device.type not in FUSED_BACKENDS:
-        raise BackendUnavailable(
+        raise NoBackend(
             f"there is no fused kernel for {device.type} devices",
             f'move the layer to {" or ".join(FUSED_BACKENDS)}, or use backend="fallback"',
         )

@@ -20,12 +20,11 @@ from bitlinear.checkpoints.storage.extras import require
 from bitlinear.checkpoints.storage.files import CONFIG_NAME, GENERATION_NAME
 from bitlinear.checkpoints.storage.folders import copy_companions, copy_plain, marked_encoding
 from bitlinear.checkpoints.storage.heap import trimming
-from bitlinear.checkpoints.storage.manifest import LayerRecord
 from bitlinear.checkpoints.storage.sources import Source, find_weights
 from bitlinear.checkpoints.storage.stored import MODEL_DTYPES, Checkpoint, StoredLayer
 from bitlinear.fitting import pack_if_exact
-from bitlinear.layer import check_choice
 from bitlinear.packing import PackedTensor
+from bitlinear.record import LayerRecord, check_choice
 from bitlinear.swap import select_layers
 from bitlinear.text import some_of
 

@@ -19,7 +19,6 @@ from bitlinear.checkpoints.saving import write_tokenizer
 from bitlinear.checkpoints.storage import gguf_file
 from bitlinear.checkpoints.storage.folders import copy_companions
 from bitlinear.checkpoints.storage.heap import trimming
-from bitlinear.checkpoints.storage.manifest import LayerRecord
 from bitlinear.checkpoints.storage.sources import Source, find_weights, locate
 from bitlinear.checkpoints.storage.staging import PARTIAL, recover, staged
 from bitlinear.checkpoints.storage.stored import (
@@ -31,7 +30,7 @@ from bitlinear.checkpoints.storage.stored import (
 )
 from bitlinear.checkpoints.storage.writer import FolderWriter
 from bitlinear.fitting import BasesChoice, GroupSizeChoice, pack, relative_error
-from bitlinear.layer import check_choice
+from bitlinear.record import LayerRecord, check_choice
 from bitlinear.swap import DenseTensor, Format, LayerReport, Overrides, Report, resolve_formats
 
 

@@ -10,8 +10,8 @@ from bitlinear.checkpoints.binding.guessing import guess_layers
 from bitlinear.checkpoints.binding.matching import match
 from bitlinear.checkpoints.binding.naming import Naming
 from bitlinear.checkpoints.binding.skeleton import UnknownArchitecture, build_skeleton
-from bitlinear.checkpoints.storage.manifest import Layout
 from bitlinear.checkpoints.storage.stored import Checkpoint, StoredTensor
+from bitlinear.record import Layout
 from bitlinear.swap import SkippedLayer, select_layers
 from bitlinear.text import some_of
 

@@ -14,13 +14,13 @@ from torch import nn
 from bitlinear.checkpoints.binding.naming import Naming, split_key
 from bitlinear.checkpoints.binding.skeleton import planned_dtypes
 from bitlinear.checkpoints.storage import ownership
-from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, LayerRecord, Manifest
+from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, Manifest
 from bitlinear.checkpoints.storage.staging import recover, staged
 from bitlinear.checkpoints.storage.stored import cast, dtype_name
 from bitlinear.checkpoints.storage.writer import FolderWriter
 from bitlinear.layer import BitLinear
 from bitlinear.offloading import offloading_hooks
-from bitlinear.swap.selection import is_transformers_model
+from bitlinear.swap.roles import is_transformers_model
 from bitlinear.text import some_of
 
 _IDENTITY = re.compile(r"model_type|\w+_size|(num|n)_\w+")
@@ -102,7 +102,7 @@ def stored_state(model: nn.Module) -> tuple[dict[str, torch.Tensor], Manifest]:
         layer, part = split_key(key)
         return f"{names[layer]}.{part}" if layer in layers else naming.disk_key(key)
 
-    manifest = Manifest({str(names[name]): LayerRecord.of(layer) for name, layer in layers.items()})
+    manifest = Manifest({str(names[name]): layer.record() for name, layer in layers.items()})
     state = model.state_dict(keep_vars=True)
     declared_ties = getattr(model, "all_tied_weights_keys", None) or {}
     first_keys: dict[object, str] = {}

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from bitlinear.backends.fallback import quantize
-from bitlinear.fitting.gptq import round_with_feedback
+from bitlinear.fitting.gptq import round_by_gptq
 from bitlinear.fitting.measure import grouped
 from bitlinear.fitting.statistics import InputStatistics
 from bitlinear.layer import BitLinear
@@ -35,7 +35,7 @@ class Int4Linear(nn.Module):
         original = candidate.weight
         target = original.float()
         if statistics is not None:
-            target = statistics.corrected(target.to(statistics.gram.device))
+            target = statistics.corrected(target.to(statistics.hessian.device))
         self.out_features, self.in_features = target.shape
         lowest, highest = torch.aminmax(grouped(target, INT4_GROUP), dim=2)
         offsets, steps = lowest.half().float(), ((highest - lowest) / _TOP_CODE).half().float()
@@ -46,7 +46,7 @@ class Int4Linear(nn.Module):
             return torch.addcmul(offsets[:, group], code, steps[:, group])
 
         if statistics is not None:
-            target = round_with_feedback(target, statistics.feedback, INT4_GROUP, nearest)
+            target = round_by_gptq(target, statistics.gptq_factors, INT4_GROUP, nearest)
         step, offset = steps.unsqueeze(2), offsets.unsqueeze(2)
         codes = ((grouped(target, INT4_GROUP) - offset) / step).round_().clamp_(0, _TOP_CODE)
         self.weight = (codes * step + offset).flatten(1)[:, : self.in_features].to(original)

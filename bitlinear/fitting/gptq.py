@@ -1,4 +1,4 @@
-"""The calibrated fit: the least squared error in a layer's outputs, not in its weights."""
+"""The calibrated fit, by GPTQ: the least squared error in a layer's outputs, not in its weights."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from bitlinear.fitting.joint import matrix_scales, passes_for, round_scales, sca
 from bitlinear.fitting.levels import midpoints, nearest_trits, signed_levels
 from bitlinear.fitting.measure import grouped, slices_of
 from bitlinear.fitting.search import fit_scales
-from bitlinear.fitting.statistics import Feedback, InputStatistics
+from bitlinear.fitting.statistics import GptqFactors, InputStatistics
 from bitlinear.packing import GroupSize, PackedTensor, codes_shape, pack_trits
 
 _BLOCK = 32
@@ -17,9 +17,9 @@ _BLOCK = 32
 def pack_calibrated(
     weight: torch.Tensor, statistics: InputStatistics, bases: int, group_size: GroupSize
 ) -> PackedTensor:
-    """Fit float32 `weight`, which is on the device of `statistics`."""
-    target, feedback = statistics.corrected(weight), statistics.feedback
-    scales = weighted_scales(target, feedback.importance, bases, group_size)
+    """Fit float32 `weight`, which is on the device of `statistics`, behind their rotation."""
+    target, factors = statistics.rotated(statistics.corrected(weight)), statistics.gptq_factors
+    scales = weighted_scales(target, factors.importance, bases, group_size)
     by_group = scales.float().expand(-1, len(target), -1).permute(1, 2, 0)
     levels = _ascending_levels(by_group.transpose(0, 1))
     edges = midpoints(levels)
@@ -29,7 +29,7 @@ def pack_calibrated(
         return levels[group].gather(1, rank).squeeze(1).copysign_(values)
 
     width = group_size if isinstance(group_size, int) else target.shape[1]
-    rounded = round_with_feedback(target, feedback, width, nearest)
+    rounded = round_by_gptq(target, factors, width, nearest)
 
     data = weight.new_empty(codes_shape(bases, weight.shape), dtype=torch.uint8)
     for rows in slices_of(weight):
@@ -57,7 +57,7 @@ def weighted_scales(
 def nearest_error(
     weight: torch.Tensor, importance: torch.Tensor, bases: int, group_size: GroupSize
 ) -> torch.Tensor:
-    """Each row's weighted squared error without feedback, which predicts the one with it."""
+    """Each row's weighted squared error by plain rounding, which predicts that of GPTQ."""
     groups = grouped(weight, group_size)
     scales = weighted_scales(weight, importance, bases, group_size).float()
     levels = _ascending_levels(scales.expand(-1, len(weight), -1).permute(1, 2, 0))
@@ -72,14 +72,14 @@ def _ascending_levels(scales: torch.Tensor) -> torch.Tensor:
     return levels.unflatten(0, scales.shape[:-1])
 
 
-def round_with_feedback(
+def round_by_gptq(
     target: torch.Tensor,
-    feedback: Feedback,
+    factors: GptqFactors,
     width: int,
     nearest: Callable[[int, torch.Tensor], torch.Tensor],
 ) -> torch.Tensor:
     """Round `target [out, in]` an input at a time, by `nearest(group, values [out])`."""
-    order, carry, _ = feedback
+    order, carry, _ = factors
     groups = (order // width).tolist()
     columns = target.T[order].contiguous()
     errors = torch.empty_like(columns)

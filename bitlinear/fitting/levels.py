@@ -67,10 +67,10 @@ def refine(
         ends = F.pad(torch.searchsorted(magnitudes, edges), (1, 0))
         totals = prefixes.gather(2, ends.expand(2, -1, -1)).diff(dim=2)
         mass, moment = torch.empty_like(totals).scatter_(2, order.expand(2, -1, -1), totals)
-        gram = (mass @ outer_products).view(-1, bases, bases)
-        gram.diagonal(dim1=1, dim2=2).add_(inertia)
+        hessian = (mass @ outer_products).view(-1, bases, bases)
+        hessian.diagonal(dim1=1, dim2=2).add_(inertia)
         gradient = (moment * levels.sign() - mass * levels) @ patterns
-        scales = (scales + solve_small(gram, gradient)).abs()
+        scales = (scales + solve_small(hessian, gradient)).abs()
     return scales
 
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 
-from bitlinear.packing import FLOAT_DTYPES, GroupSize, PackedTensor, row_slices
+from bitlinear.int8 import Matrix
+from bitlinear.packing import FLOAT_DTYPES, GroupSize, row_slices
 
 
 def slices_of(weight: torch.Tensor) -> Iterator[slice]:
@@ -51,7 +52,7 @@ def largest_magnitude(weight: torch.Tensor) -> float:
     return float(torch.stack([weight[rows].abs().amax() for rows in slices_of(weight)]).amax())
 
 
-def relative_error(weight: torch.Tensor, packed: PackedTensor) -> float:
+def relative_error(weight: torch.Tensor, packed: Matrix) -> float:
     """`|packed - weight| / |weight|` in the Frobenius norm."""
     weight = weight.detach()
     unit = largest_magnitude(weight)  # squares of tiny or huge weights would leave float32's range

@@ -1,12 +1,13 @@
 """What calibration learns about a layer's inputs."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
 
-class Feedback(NamedTuple):
+class GptqFactors(NamedTuple):
     """How to round the inputs one after another, each making up for the errors before it.
 
     Counted in `order`, input i aims at `w[i] + sum over j < i of carry[j, i] * (w[j] - q[j])`.
@@ -27,58 +28,70 @@ class InputStatistics:
     fewer rows there are for each input.
     """
 
-    def __init__(self, in_features: int, device: torch.device) -> None:
-        self.gram = torch.zeros(in_features, in_features, dtype=torch.float32, device=device)
+    def __init__(
+        self,
+        in_features: int,
+        device: torch.device,
+        rotation: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> None:
+        """`gptq_factors` are for inputs after the orthogonal `rotation`; all else is before it."""
+        self.rotated = rotation or (lambda rows: rows)
+        self.hessian = torch.zeros(in_features, in_features, dtype=torch.float32, device=device)
         self.drift: torch.Tensor | None = None
-        self._emphasis = self._rows = self._squared_rows = 0.0
+        self._total_weight = self._rows = self._squared_rows = 0.0
 
     def add(
-        self, x: torch.Tensor, x0: torch.Tensor | None = None, emphasis: torch.Tensor | None = None
+        self,
+        x: torch.Tensor,
+        x0: torch.Tensor | None = None,
+        sample_weights: torch.Tensor | None = None,
     ) -> None:
-        """Add `x.T @ x` to `gram` and `(x0 - x).T @ x` to `drift`, with rows weighted around 1."""
-        x = x.to(self.gram)
-        emphasis = x.new_ones(len(x)) if emphasis is None else emphasis.to(x)
-        weighted = x * emphasis.unsqueeze(1)
-        self.gram.addmm_(x.T, weighted)
-        self._emphasis += float(emphasis.sum())
-        shares = emphasis.clamp(max=1)
+        """Add `x.T @ x` to `hessian` and `(x0 - x).T @ x` to `drift`. Weights are around 1."""
+        x = x.to(self.hessian)
+        sample_weights = x.new_ones(len(x)) if sample_weights is None else sample_weights.to(x)
+        weighted = x * sample_weights.unsqueeze(1)
+        self.hessian.addmm_(x.T, weighted)
+        self._total_weight += float(sample_weights.sum())
+        shares = sample_weights.clamp(max=1)
         self._rows += float(shares.sum())
         self._squared_rows += float(shares.square().sum())
         if x0 is not None:
             if self.drift is None:
-                self.drift = torch.zeros_like(self.gram)
+                self.drift = torch.zeros_like(self.hessian)
             self.drift.addmm_((x0.to(x) - x).T, weighted)
 
     @cached_property
-    def feedback(self) -> Feedback:
+    def gptq_factors(self) -> GptqFactors:
         """Strong inputs go first, while there are others left to make up for them."""
-        backwards = self.gram.diagonal().argsort(stable=True)
-        gram = self.gram[backwards.unsqueeze(1), backwards]
-        upper = self._damped_factor(gram, 0.05 + 0.5 * self._scarcity).flip(0, 1)
+        # Damped first: after a rotation every input has a share of the outliers' strength.
+        hessian = self.rotated(self.rotated(self._damped(0.05 + 0.5 * self._scarcity)).T)
+        backwards = hessian.diagonal().argsort(stable=True)
+        upper = torch.linalg.cholesky(hessian[backwards.unsqueeze(1), backwards]).flip(0, 1)
         order, pivots = backwards.flip(0), upper.diagonal().clone()
         importance = torch.empty_like(pivots).index_copy_(0, order, pivots.square())
-        return Feedback(order, upper.div_(pivots), importance / self._emphasis)
+        return GptqFactors(order, upper.div_(pivots), importance / self._total_weight)
 
     def corrected(self, weight: torch.Tensor) -> torch.Tensor:
         """The matrix that makes from `x` what is nearest to the output of `weight` on `x0`."""
         if self.drift is None:
             return weight
-        factor = self._damped_factor(self.gram.clone(), 0.05 + 8 * self._scarcity)
+        factor = torch.linalg.cholesky(self._damped(0.05 + 8 * self._scarcity))
         return weight + torch.cholesky_solve((weight @ self.drift).T, factor).T
 
     def output_error(self, weight: torch.Tensor, fitted: torch.Tensor) -> float:
         """`|x @ (fitted - weight).T| / |x @ weight.T|`."""
-        error, total = (((part @ self.gram) * part).sum() for part in (fitted - weight, weight))
+        error, total = (((part @ self.hessian) * part).sum() for part in (fitted - weight, weight))
         return float((error.clamp(min=0) / total).sqrt()) if total > 0 else 0.0
 
     @property
     def _scarcity(self) -> float:
         """Inputs per row. A row that hardly matters, such as padding, hardly counts."""
-        return len(self.gram) * self._squared_rows / self._rows**2
+        return len(self.hessian) * self._squared_rows / self._rows**2
 
-    def _damped_factor(self, gram: torch.Tensor, share: float) -> torch.Tensor:
+    def _damped(self, share: float) -> torch.Tensor:
         # Mostly by each input's own strength: a few inputs can be thousands of times the others,
         # and a share of the mean would drown those.
-        strength = gram.diagonal()
+        hessian = self.hessian.clone()
+        strength = hessian.diagonal()
         strength += share * strength + 0.001 * (1 + 10 * self._scarcity) * strength.mean()
-        return torch.linalg.cholesky(gram)
+        return hessian

@@ -2,10 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
+import torch
 from torch import nn
 
-from bitlinear.swap.selection import Candidate
+from bitlinear.embedding import BitEmbedding
+from bitlinear.experts import holds_experts, projections, set_projection
+from bitlinear.grouped import GroupedLinear
+from bitlinear.int8 import Int8Tensor, Matrix
+from bitlinear.layer import BitLinear, Int8Linear, PackedLinear
+from bitlinear.packed_module import PackedModule
+from bitlinear.record import LayerRecord
+from bitlinear.swap.candidates import Candidate, linear_kind
+from bitlinear.transforms import InputTransform
 
 _HOOK_TABLES = (
     "_forward_pre_hooks",
@@ -19,19 +29,65 @@ _HOOK_TABLES = (
 )
 
 
-def replace_module(model: nn.Module, names: Iterable[str], new: nn.Module) -> None:
-    """Put `new` under every name of one module. It takes over that module's mode and hooks."""
-    names = list(names)
-    old = model.get_submodule(names[0])
-    new.train(old.training)
-    for table in _HOOK_TABLES:
-        # The same tables, not copies, so that the user's handles still remove their hooks.
-        setattr(new, table, getattr(old, table))
-    if hasattr(old, "_hf_hook"):
-        from accelerate.hooks import add_hook_to_module
+def module_for(
+    record: LayerRecord,
+    packed: Matrix,
+    replaces: Any,
+    input_transform: InputTransform | None = None,
+    dtype: torch.dtype | None = None,
+) -> PackedModule:
+    """The module to stand in for `replaces`, whose bias it takes over, and by default its dtype.
 
-        add_hook_to_module(new, old._hf_hook)
-    _install(model, names, new)
+    For experts, `replaces` is the module that holds them.
+    """
+    options: dict[str, Any] = {"input_transform": input_transform}
+    if record.kind == "experts":
+        old = getattr(replaces, projections(replaces)[1])
+        is_packed = isinstance(old, GroupedLinear)
+        count = old.num_experts if is_packed else getattr(replaces, "num_experts", None) or len(old)
+        options["dtype"] = dtype or (old.weight if is_packed else old).dtype
+        return GroupedLinear(packed, count, record.activations, **options)  # type: ignore[arg-type]
+    options["dtype"] = dtype or replaces.weight.dtype
+    options["backend"] = replaces.backend if isinstance(replaces, PackedModule) else "auto"
+    if record.kind == "embedding":
+        return BitEmbedding.replacing(replaces, packed, **options)
+    layer: PackedLinear
+    if isinstance(packed, Int8Tensor):
+        layer = Int8Linear(packed, replaces.bias, **options)
+    else:
+        layer = BitLinear(packed, replaces.bias, record.activations, **options)
+    if isinstance(replaces, PackedLinear):
+        layer._float_class = replaces._float_class
+        layer._float_is_transposed = replaces._float_is_transposed
+    elif linear_kind(replaces) == "conv1d":
+        layer._float_class, layer._float_is_transposed = type(replaces), True
+    return layer
+
+
+def replace_module(model: nn.Module, names: Iterable[str], new: nn.Module) -> None:
+    """Put `new` under every name of one module. It takes over that module's mode and hooks.
+
+    The names may also be those of a 3-D parameter of experts.
+    """
+    names = list(names)
+    parent, _, child = names[0].rpartition(".")
+    owner = model.get_submodule(parent)
+    old = getattr(owner, child)
+    if isinstance(old, nn.Module):
+        _take_over(old, new)
+    else:
+        new.train(owner.training)
+    install(model, names, new)
+
+
+def install(model: nn.Module, names: Iterable[str], new: nn.Module | nn.Parameter) -> None:
+    for name in names:
+        parent, _, child = name.rpartition(".")
+        owner = model.get_submodule(parent)
+        if holds_experts(owner) and child in projections(owner):
+            set_projection(owner, child, new)
+        else:
+            setattr(owner, child, new)
 
 
 @contextmanager
@@ -47,10 +103,15 @@ def standing_in(model: nn.Module, modules: Mapping[Candidate, nn.Module]) -> Ite
 
 def restore(model: nn.Module, candidates: Iterable[Candidate]) -> None:
     for candidate in candidates:
-        _install(model, candidate.names, candidate.module)
+        install(model, candidate.names, candidate.module)
 
 
-def _install(model: nn.Module, names: Iterable[str], module: nn.Module) -> None:
-    for name in names:
-        parent, _, child = name.rpartition(".")
-        setattr(model.get_submodule(parent), child, module)
+def _take_over(old: nn.Module, new: nn.Module) -> None:
+    new.train(old.training)
+    for table in _HOOK_TABLES:
+        # The same tables, not copies, so that the user's handles still remove their hooks.
+        setattr(new, table, getattr(old, table))
+    if hasattr(old, "_hf_hook"):
+        from accelerate.hooks import add_hook_to_module
+
+        add_hook_to_module(new, old._hf_hook)

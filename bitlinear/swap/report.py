@@ -8,8 +8,9 @@ from typing import Any, Self
 
 from torch import nn
 
-from bitlinear.layer import BitLinear
-from bitlinear.packing import GroupSize, PackedTensor
+from bitlinear.int8 import Int8Tensor, Matrix
+from bitlinear.packed_module import PackedModule
+from bitlinear.packing import GroupSize
 from bitlinear.text import format_table, some_of
 
 # Three bases fit to about 0.05 and keep a language model usable. Two fit to 0.15, which doubles a
@@ -42,7 +43,7 @@ class LayerReport:
     def of(
         cls,
         name: str,
-        packed: PackedTensor,
+        packed: Matrix,
         activations: str,
         error: float,
         output_error: float | None = None,
@@ -80,13 +81,17 @@ class DenseTensor:
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """`dense` lists every parameter left in floats; `notes` are things the user should know."""
+    """`dense` lists every parameter left in floats; `notes` are things the user should know.
+
+    `embeddings` has what that option packed, which `converted` and its bits leave out.
+    """
 
     converted: list[LayerReport]
     skipped: list[SkippedLayer]
     dense: list[DenseTensor]
     packed_before: int = 0
     notes: list[str] = field(default_factory=list)
+    embeddings: list[LayerReport] = field(default_factory=list)
 
     @classmethod
     def of(
@@ -95,6 +100,7 @@ class Report:
         converted: list[LayerReport],
         skipped: list[SkippedLayer],
         notes: Iterable[str] = (),
+        embeddings: Sequence[LayerReport] = (),
     ) -> Self:
         """The report for `model` once its layers are swapped. It may be on the meta device."""
         dense = [
@@ -102,19 +108,19 @@ class Report:
             for name, parameter in model.named_parameters()
             if not nn.parameter.is_lazy(parameter)
         ]
-        layers = [module for module in model.modules() if isinstance(module, BitLinear)]
-        packed = sum(layer.in_features * layer.out_features for layer in layers)
-        before = max(0, packed - _weights(converted))
-        return cls(converted, skipped, dense, before, list(notes))
+        layers = {id(m.codes): m for m in model.modules() if isinstance(m, PackedModule)}
+        packed = sum(layer.in_features * layer.out_features for layer in layers.values())
+        before = max(0, packed - _weights([*converted, *embeddings]))
+        return cls(converted, skipped, dense, before, list(notes), list(embeddings))
 
     @property
     def total_parameters(self) -> int:
-        return _weights(self.converted) + _weights(self.dense) + self.packed_before
+        return _weights([*self.converted, *self.embeddings, *self.dense]) + self.packed_before
 
     @property
     def converted_share(self) -> float:
         """The share of all the model's parameters that this conversion packed."""
-        return _weights(self.converted) / max(self.total_parameters, 1)
+        return _weights(self.converted + self.embeddings) / max(self.total_parameters, 1)
 
     @property
     def bits_per_weight(self) -> float:
@@ -123,7 +129,7 @@ class Report:
 
     @property
     def lossless(self) -> bool:
-        return all(layer.lossless for layer in self.converted)
+        return all(layer.lossless for layer in self.converted + self.embeddings)
 
     @property
     def left_behind(self) -> list[DenseTensor]:
@@ -156,7 +162,7 @@ class Report:
                 f"at {_bits_per_weight(calibrated):.2f} bits a weight the error is high enough to "
                 "ruin a model that was not trained to be ternary, even with calibration"
             )
-        if not self.converted and not self.packed_before:
+        if not (self.converted or self.embeddings or self.packed_before):
             found.append("no layer was converted: " + "; ".join(self._skipped_by_reason()))
         return found
 
@@ -170,7 +176,7 @@ class Report:
             "skipped": [asdict(layer) for layer in self.skipped],
             "left_behind": [asdict(tensor) for tensor in self.left_behind],
             "warnings": self.warnings,
-        }
+        } | ({"embeddings": list(map(asdict, self.embeddings))} if self.embeddings else {})
 
     def summary(self) -> str:
         """Everything but the table of layers and the warnings."""
@@ -190,6 +196,10 @@ class Report:
                 f"{len(fitted)} layers, mean weight error {mean:.3f}, "
                 f"worst {worst.error:.3f} ({worst.name})."
             )
+        for layer in self.embeddings:
+            form = "int8" if layer.group_size == Int8Tensor.group_size else "ternary"
+            loss = "without loss" if layer.lossless else f"with an error of {layer.error:.4f}"
+            lines.append(f"Packed {layer.name} {list(layer.shape)} as {form}, {loss}.")
         lines += [f"Skipped {line}" for line in self._skipped_by_reason()]
         if left := self.left_behind:
             share = _weights(left) / self.total_parameters

@@ -2,206 +2,157 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any, Literal
 
-import torch
 from torch import nn
-from torch.nn.utils import parametrize
 
-from bitlinear.layer import BitLinear
-from bitlinear.packing import FLOAT_DTYPES
+from bitlinear.experts import BitExperts, holds_experts, projections
+from bitlinear.packed_module import PackedModule
+from bitlinear.swap import roles
+from bitlinear.swap.candidates import Candidate, linear_kind, obstacle, sharing_weights
 from bitlinear.swap.patterns import matching
 from bitlinear.swap.report import SkippedLayer
 
-Kind = Literal["linear", "conv1d", "bitnet"]
-
 ALREADY_PACKED = "already a BitLinear"
-
-# transformers' classes go by name, so that telling them apart does not import it.
-_TRANSFORMERS_KINDS: dict[str, Kind] = {
-    "transformers.pytorch_utils.Conv1D": "conv1d",
-    "transformers.integrations.bitnet.BitLinear": "bitnet",
-    "transformers.integrations.bitnet.AutoBitLinear": "bitnet",
-    "transformers.models.falcon.modeling_falcon.FalconLinear": "linear",
-}
-_HEAD_NAMES = {"lm_head", "head", "output_head", "classifier", "score", "qa_outputs"}
-
-
-@dataclass(frozen=True, eq=False)
-class Candidate:
-    """A module to convert. A shared one has several names."""
-
-    names: tuple[str, ...]
-    module: Any
-    kind: Kind
-
-    @property
-    def name(self) -> str:
-        return self.names[0]
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        """`(out, in)`."""
-        return _shape(self.module, self.kind)
-
-    def oriented(self, stored: torch.Tensor) -> torch.Tensor:
-        """A weight as this module stores it -> `[out, in]`."""
-        return stored.T if self.kind == "conv1d" else stored
-
-    @property
-    def weight(self) -> torch.Tensor:
-        return self.oriented(self.module.weight.detach())
+FLOAT_EXPERTS = "experts that are not ternary; name them in include to fit them"
+_UNWANTED = "matches a skip pattern"
 
 
 @dataclass(frozen=True)
 class Selection:
-    layers: list[Candidate]
-    skipped: list[SkippedLayer]
+    """`experts` has both projections of each module, one after the other.
+
+    `embeddings` has the token embeddings and the heads over their vocabulary.
+    """
+
+    layers: list[Candidate] = field(default_factory=list)
+    skipped: list[SkippedLayer] = field(default_factory=list)
+    experts: list[Candidate] = field(default_factory=list)
+    embeddings: list[Candidate] = field(default_factory=list)
 
 
 def select_layers(
-    model: nn.Module, skip: str | Iterable[str] = (), include: str | Iterable[str] = ()
+    model: nn.Module,
+    skip: str | Iterable[str] = (),
+    include: str | Iterable[str] = (),
+    embeddings: bool = False,
 ) -> Selection:
-    """Sort a model's linear layers. `include` names output heads to convert all the same."""
+    """Sort a model's weights. `include` names heads, routers and float experts to fit after all."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    linears: dict[nn.Module, list[str]] = defaultdict(list)
+    tables = roles.token_embeddings(model) if embeddings else set()
+    if embeddings and not tables:
+        raise ValueError(f"{type(model).__name__} has no token embedding to pack")
+    names_of: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, BitLinear) or _kind(module):
-            linears[module].append(name)
-    if model in linears:
+        names_of[module].append(name)
+    found = {
+        module: names
+        for module, names in names_of.items()
+        if roles.is_linear(module) or holds_experts(module) or module in tables
+    }
+    if roles.is_linear(model) or model in tables:
         raise TypeError(
             "a lone layer cannot be swapped in place: use BitLinear.from_linear(layer), "
             "or wrap it in nn.Sequential"
         )
-    if not linears:
+    if not found:
         raise ValueError(f"{type(model).__name__} has no nn.Linear or Conv1D layer to convert")
 
-    every_name = list(chain.from_iterable(linears.values()))
-    unwanted, wanted = matching(skip, every_name, "skip"), matching(include, every_name, "include")
-    heads, ties = _output_heads(model), _ties(model)
-    selection = Selection([], [])
-    for module, names in linears.items():
-        kind = _kind(module)
-        if kind is None:
-            reason = ALREADY_PACKED
-        elif unwanted.intersection(names):
-            reason = "matches a skip pattern"
+    chooser = _Chooser(model, found, names_of, skip, include)
+    vocabularies = {getattr(table, "num_embeddings", None) for table in tables}
+    for module in sorted(found, key=lambda module: module not in tables):
+        if module in chooser.placed:
+            continue
+        if module in tables:
+            reason = chooser.add_table(module)
+        elif holds_experts(module):
+            reason = chooser.add_experts(module)
         else:
-            reason = _obstacle(module, kind, ties.get(module))
-            if wanted.intersection(names):
-                if reason:
-                    raise ValueError(f"{names[0]} cannot be included: {reason}")
-            elif module in heads and kind != "bitnet":
-                reason = f"output head, {reason}" if reason else "output head"
-        if reason or kind is None:
-            selection.skipped.append(SkippedLayer(names[0], reason))
-        else:
-            selection.layers.append(Candidate(tuple(names), module, kind))
-    return selection
+            reason = chooser.add_linear(module, vocabularies)
+        if reason:
+            chooser.selection.skipped.append(SkippedLayer(found[module][0], reason))
+    return chooser.selection
 
 
 def has_bitnet_layers(model: nn.Module) -> bool:
-    return any(_kind(module) == "bitnet" for module in model.modules())
+    return any(linear_kind(module) == "bitnet" for module in model.modules())
 
 
-def _class_name(cls: type) -> str:
-    return f"{cls.__module__}.{cls.__qualname__}"
+class _Chooser:
+    """Each `add_` method enters a module in the selection, or returns why it stays in floats."""
 
+    def __init__(
+        self,
+        model: nn.Module,
+        found: Iterable[nn.Module],
+        names: dict[nn.Module, list[str]],
+        skip: str | Iterable[str],
+        include: str | Iterable[str],
+    ) -> None:
+        every_name = list(chain.from_iterable(names[module] for module in found))
+        self.model, self.names = model, names
+        self.unwanted = matching(skip, every_name, "skip")
+        self.wanted = matching(include, every_name, "include")
+        self.heads, self.routers = roles.output_heads(model), roles.routers(model)
+        self.ties = sharing_weights(model)
+        self.selection = Selection()
+        self.placed: set[nn.Module] = set()
 
-def _kind(module: nn.Module) -> Kind | None:
-    for cls in type(module).__mro__:
-        if kind := _TRANSFORMERS_KINDS.get(_class_name(cls)):
-            return kind
-    return "linear" if isinstance(module, nn.Linear) else None
+    def add_linear(self, module: nn.Module, vocabularies: set[int | None]) -> str:
+        kind, names = linear_kind(module), self.names[module]
+        if kind is None:
+            return ALREADY_PACKED
+        if self.unwanted.intersection(names):
+            return _UNWANTED
+        candidate = Candidate(tuple(names), module, kind)
+        reason = obstacle(module, kind, self.ties.get(module, [None])[0])
+        is_asked_for = self._is_included(module, reason) or kind == "bitnet"
+        if module in self.heads and not is_asked_for:
+            if reason or candidate.shape[0] not in vocabularies:
+                return f"output head, {reason}" if reason else "output head"
+            self.selection.embeddings.append(candidate)
+        elif module in self.routers and not is_asked_for:
+            return "router"
+        elif not reason:
+            self.selection.layers.append(candidate)
+        return reason
 
+    def add_experts(self, module: nn.Module) -> str:
+        if isinstance(module, BitExperts):
+            return "already packed"
+        if self.unwanted.intersection(self.names[module]):
+            return _UNWANTED
+        reason = obstacle(module, "experts", self.ties.get(module, [None])[0])
+        is_included = self._is_included(module, reason)
+        for projection in () if reason else projections(module):
+            names = tuple(f"{name}.{projection}".lstrip(".") for name in self.names[module])
+            self.selection.experts.append(Candidate(names, module, "experts", not is_included))
+        return reason
 
-def _shape(module: Any, kind: Kind) -> tuple[int, int]:
-    if kind == "bitnet":
-        return module.out_features, module.in_features
-    rows, columns = module.weight.shape
-    return (columns, rows) if kind == "conv1d" else (rows, columns)
-
-
-def _obstacle(module: Any, kind: Kind, tied_to: str | None) -> str:
-    """Why a BitLinear could not stand in for `module`, or "" if it can."""
-    author = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
-    if author is not nn.Linear and _class_name(author) not in _TRANSFORMERS_KINDS:
-        return f"{author.__name__} has a forward of its own"
-    if "forward" in vars(module) and not hasattr(module, "_hf_hook"):
-        return "its forward has been replaced"
-    stored = {**module._parameters, **module._buffers}
-    if parametrize.is_parametrized(module) or "weight" not in stored:
-        return "its weight is computed from other tensors"
-    if nn.parameter.is_lazy(module.weight):
-        return "not initialised yet"
-    if type(module.weight) not in (nn.Parameter, torch.Tensor):
-        return f"its weight is a {type(module.weight).__name__}"
-    if tied_to:
-        return f"tied to {tied_to}"
-    if kind == "bitnet":
+    def add_table(self, table: nn.Module) -> str:
+        """An embedding is packed with all that is tied to it, or not at all."""
+        if isinstance(table, PackedModule):
+            return "already packed"
+        members = []
+        for key in [f"{self.names[table][0]}.weight", *self.ties.get(table, ())]:
+            name, _, attribute = key.rpartition(".")
+            module = self.model.get_submodule(name)
+            kind = "embedding" if isinstance(module, nn.Embedding) else linear_kind(module)
+            if attribute != "weight" or kind not in ("embedding", "linear"):
+                return f"tied to {key}"
+            member = Candidate(tuple(self.names[module]), module, kind)
+            reason = _UNWANTED if self.unwanted.intersection(member.names) else ""
+            if reason := reason or obstacle(module, kind):
+                return reason if module is table else f"tied to {key}"
+            members.append(member)
+        self.placed.update(member.module for member in members)
+        self.selection.embeddings.append(replace(members[0], tied=tuple(members[1:])))
         return ""
-    if module.weight.dtype not in (*FLOAT_DTYPES, torch.float64):
-        return f"its weight is {module.weight.dtype}"
-    if extras := sorted({*stored, *module._modules} - {"weight", "bias"}):
-        return f"it also holds {', '.join(extras)}"
-    return "" if module.weight.numel() else "it has no weights"
 
-
-def is_transformers_model(module: object) -> bool:
-    # By name, so that asking does not import transformers.
-    return any(
-        (cls.__module__, cls.__name__) == ("transformers.modeling_utils", "PreTrainedModel")
-        for cls in type(module).__mro__
-    )
-
-
-def _output_heads(model: nn.Module) -> set[nn.Module]:
-    """What transformers calls output embeddings, and the last layer of a child named as a head."""
-    heads = set()
-    for owner in model.modules():
-        getter = getattr(type(owner), "get_output_embeddings", None)
-        if getter is not None and isinstance(head := getter(owner), nn.Module):
-            heads.add(head)
-        for name, child in owner.named_children():
-            is_top = owner is model or getter is not None
-            if name == "lm_head" or (is_top and name in _HEAD_NAMES):
-                inside = [m for m in child.modules() if isinstance(m, BitLinear) or _kind(m)]
-                heads.update(inside[-1:])
-    return heads
-
-
-def _ties(model: nn.Module) -> dict[nn.Module, str]:
-    """For each module whose weight something else holds too, the other's name."""
-    holders: dict[object, list[tuple[nn.Module, str]]] = defaultdict(list)
-    for prefix, module in model.named_modules():
-        for name, tensor in chain(module._parameters.items(), module._buffers.items()):
-            if tensor is not None:
-                holders[_identity(tensor)].append((module, f"{prefix}.{name}".lstrip(".")))
-    ties = {}
-    for group in holders.values():
-        for module, name in group:
-            others = [other for holder, other in group if holder is not module]
-            if others and name.endswith(".weight"):
-                ties[module] = others[0]
-
-    # On the meta device transformers may have declared a tie without making it yet.
-    modules = dict(model.named_modules(remove_duplicate=False))
-    for pair in (getattr(model, "all_tied_weights_keys", None) or {}).items():
-        first, second = (modules.get(key.removesuffix(".weight")) for key in pair)
-        if first is None or second is None or first is second:
-            continue
-        for module, other in ((first, pair[1]), (second, pair[0])):
-            if getattr(module._parameters.get("weight"), "is_meta", False):
-                ties.setdefault(module, other)
-    return ties
-
-
-def _identity(tensor: torch.Tensor) -> object:
-    """Equal for tensors that are the same weights, also through a view or `.data`."""
-    is_plain = type(tensor) in (nn.Parameter, torch.Tensor) and tensor.layout == torch.strided
-    if is_plain and not tensor.is_meta and tensor.numel():
-        return tensor.device, tensor.data_ptr()
-    return id(tensor)
+    def _is_included(self, module: nn.Module, obstacle: str) -> bool:
+        is_included = not self.wanted.isdisjoint(self.names[module])
+        if is_included and obstacle:
+            raise ValueError(f"{self.names[module][0]} cannot be included: {obstacle}")
+        return is_included

@@ -83,7 +83,10 @@ def test_a_device_without_a_kernel(fake_backend, monkeypatch):
     monkeypatch.delitem(registry.FUSED_BACKENDS, "cpu")
     case = random_case(8, 64)
     x = case.input(2)
-    case.check(x, case.layer()(x))
+    with pytest.warns(RuntimeWarning, match="slow .* no fused kernel for cpu") as said:
+        for _ in range(2):
+            case.check(x, case.layer()(x))
+    assert len(said) == 1
     with pytest.raises(BackendUnavailable, match="no fused kernel for cpu"):
         case.layer("fused")(x)
 

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 from bitlinear.checkpoints.binding.naming import Naming, split_key
-from bitlinear.checkpoints.storage.manifest import LayerRecord
 from bitlinear.checkpoints.storage.stored import Checkpoint, StoredLayer, StoredTensor
 from bitlinear.layer import BitLinear
+from bitlinear.record import LayerRecord
 from bitlinear.swap import select_layers
-from bitlinear.swap.selection import is_transformers_model
+from bitlinear.swap.roles import is_transformers_model
 from bitlinear.text import some_of
 
 # Buffers that old releases of transformers stored, and that are computed now.

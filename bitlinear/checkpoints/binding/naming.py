@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from bitlinear.checkpoints.storage.stored import StoredTensor
-from bitlinear.swap.selection import is_transformers_model
+from bitlinear.swap.roles import is_transformers_model
 
 _TRANSFORM = ".input_transform."
 

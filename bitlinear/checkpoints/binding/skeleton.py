@@ -11,7 +11,7 @@ from torch import nn
 
 from bitlinear.checkpoints.storage.extras import require
 from bitlinear.checkpoints.storage.stored import Checkpoint
-from bitlinear.swap.selection import is_transformers_model
+from bitlinear.swap.roles import is_transformers_model
 from bitlinear.text import some_of
 
 # Each of these can name code to fetch and run.

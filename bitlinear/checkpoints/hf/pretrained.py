@@ -19,12 +19,13 @@ from bitlinear.checkpoints.binding.naming import Naming, split_key
 from bitlinear.checkpoints.binding.skeleton import planned_dtypes
 from bitlinear.checkpoints.readers import native
 from bitlinear.checkpoints.storage.files import open_safetensors
-from bitlinear.checkpoints.storage.manifest import LayerRecord, Manifest, about
+from bitlinear.checkpoints.storage.manifest import Manifest, about
 from bitlinear.checkpoints.storage.stored import StoredTensor
 from bitlinear.fitting import DEFAULT_BASES, DEFAULT_GROUP_SIZE, pack, relative_error
 from bitlinear.layer import BitLinear
 from bitlinear.offloading import offloading_hooks
 from bitlinear.packing import PackedTensor
+from bitlinear.record import LayerRecord
 from bitlinear.swap import (
     Format,
     LayerReport,

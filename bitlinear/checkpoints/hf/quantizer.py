@@ -12,9 +12,10 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from bitlinear.backends.base import Activations
 from bitlinear.checkpoints.hf.pretrained import LoadPacked, PackOnLoad
 from bitlinear.checkpoints.saving import stored_state
-from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, LayerRecord, Manifest
+from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, Manifest
 from bitlinear.fitting import BasesChoice, GroupSizeChoice, check_format
-from bitlinear.layer import BitLinear, check_choice
+from bitlinear.layer import BitLinear
+from bitlinear.record import check_choice
 from bitlinear.swap import Format, Overrides
 
 
@@ -136,7 +137,7 @@ class BitLinearQuantizer(HfQuantizer):
 def attach_quantizer(model: Any) -> None:
     """Leaves `model.config` alone until saving: float models may be sharing that object."""
     modules = model.named_modules(remove_duplicate=False)
-    layers = {name: LayerRecord.of(m) for name, m in modules if isinstance(m, BitLinear)}
+    layers = {name: m.record() for name, m in modules if isinstance(m, BitLinear)}
     if layers and isinstance(getattr(model, "hf_quantizer", None), BitLinearQuantizer | None):
         config = BitLinearConfig._describing(Manifest(layers))
         model.hf_quantizer = BitLinearQuantizer(config)

@@ -10,7 +10,7 @@ from torch import nn
 
 from bitlinear.import_hooks import when_imported
 from bitlinear.swap import Report
-from bitlinear.swap.selection import is_transformers_model
+from bitlinear.swap.roles import is_transformers_model
 
 _Options = ParamSpec("_Options")
 

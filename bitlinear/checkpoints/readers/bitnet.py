@@ -11,9 +11,9 @@ from torch import nn
 from bitlinear.checkpoints.binding.guessing import guess_layers
 from bitlinear.checkpoints.binding.naming import Naming
 from bitlinear.checkpoints.binding.skeleton import UnknownArchitecture, build_skeleton
-from bitlinear.checkpoints.storage.manifest import LayerRecord
 from bitlinear.checkpoints.storage.stored import MODEL_DTYPES, Checkpoint, StoredLayer, StoredTensor
 from bitlinear.packing import PackedTensor
+from bitlinear.record import LayerRecord
 from bitlinear.swap.bitnet import from_master_weight, from_packed_rows, from_unpacked_trits
 from bitlinear.transforms import InputRMSNorm
 

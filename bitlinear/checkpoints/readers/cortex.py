@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from bitlinear.checkpoints.readers.llama_family import complete_config
-from bitlinear.checkpoints.storage.manifest import LayerRecord, about
+from bitlinear.checkpoints.storage.manifest import about
 from bitlinear.checkpoints.storage.stored import Checkpoint, StoredLayer, StoredTensor
 from bitlinear.packing import (
     MAX_BASES,
@@ -20,6 +20,7 @@ from bitlinear.packing import (
     codes_shape,
     from_offset_codes,
 )
+from bitlinear.record import LayerRecord
 from bitlinear.text import some_of
 
 _SCALES_OF = {"weight_packed": "scales", "weight_4bit": "scales_4bit"}

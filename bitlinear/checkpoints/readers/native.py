@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from bitlinear.checkpoints.storage.manifest import FORMAT_VERSION, LayerRecord, Manifest, about
+from bitlinear.checkpoints.storage.manifest import FORMAT_VERSION, Manifest, about
 from bitlinear.checkpoints.storage.stored import Checkpoint, StoredLayer, StoredTensor
 from bitlinear.packing import FLOAT_DTYPES, PackedTensor, codes_shape, scales_shape
+from bitlinear.record import LayerRecord
 from bitlinear.splits import Split
 
 FORMAT = f"bitlinear, version {FORMAT_VERSION}"

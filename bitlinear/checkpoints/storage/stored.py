@@ -8,9 +8,10 @@ from typing import Any, Self
 
 import torch
 
-from bitlinear.checkpoints.storage.manifest import LayerRecord, Manifest, about
+from bitlinear.checkpoints.storage.manifest import Manifest, about
 from bitlinear.int8 import Matrix
 from bitlinear.packing import PackedTensor
+from bitlinear.record import LayerRecord
 from bitlinear.splits import Part, Split
 from bitlinear.transforms import transform_from_description
 

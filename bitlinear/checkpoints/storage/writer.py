@@ -9,9 +9,10 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from bitlinear.checkpoints.storage import files
-from bitlinear.checkpoints.storage.manifest import LayerRecord, Manifest
+from bitlinear.checkpoints.storage.manifest import Manifest
 from bitlinear.checkpoints.storage.ownership import record_of
 from bitlinear.packing import PackedTensor
+from bitlinear.record import LayerRecord
 
 SHARD_BYTES = 4_000_000_000
 

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from bitlinear.packing import ceil_div
-from bitlinear.swap.selection import is_transformers_model
+from bitlinear.swap.roles import is_transformers_model
 
 # Each batch holds two threads during calibration, and on a GPU each thread holds a workspace.
 _FEW_BATCHES = 16

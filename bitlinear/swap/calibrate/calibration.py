@@ -16,10 +16,13 @@ from bitlinear.backends.fallback import quantize, without_autocast
 from bitlinear.fitting.budget import Option, Trial, try_options
 from bitlinear.fitting.statistics import InputStatistics
 from bitlinear.swap.calibrate.batches import Batch, evaluating, rebatched
-from bitlinear.swap.calibrate.lockstep import Lane, current_lane, open_lanes, stops
+from bitlinear.swap.calibrate.lockstep import PausedForward, current_forward, paused_forwards, stops
 from bitlinear.swap.calibrate.probe import Probe, probing
 from bitlinear.swap.calibrate.sensitivity import Sensitivity, measure_sensitivity
-from bitlinear.swap.selection import Candidate, is_transformers_model
+from bitlinear.swap.candidates import Candidate
+from bitlinear.swap.recipe import shared_rotation
+from bitlinear.swap.roles import is_transformers_model
+from bitlinear.transforms import Hadamard
 
 # Past this relative distance the two models' rows are not the same tokens, as after a router.
 _MOST_DRIFT = 0.8
@@ -39,9 +42,16 @@ class _Pass:
 
     title: str
     batch_numbers: range
-    emphasise: Callable[[torch.Tensor], torch.Tensor]
+    weigh: Callable[[torch.Tensor], torch.Tensor]
     fitted: dict[int, Fitted] | None = None
     int8: bool = False
+    rotate: bool = False
+
+    def statistics(self, candidate: Candidate, device: torch.device) -> InputStatistics:
+        width = candidate.shape[1]
+        return InputStatistics(
+            width, device, shared_rotation(width, device) if self.rotate else None
+        )
 
     def record(
         self,
@@ -52,11 +62,14 @@ class _Pass:
     ) -> None:
         if x0 is None or (self.fitted is not None and not _same_tokens(x, x0)):
             x0 = sensitivity = None
-        emphasis = None
+        sample_weights = None
         if sensitivity is not None and len(sensitivity) == len(x):
-            emphasis = self.emphasise(sensitivity)
-        x = torch.div(*quantize(x)) if self.int8 else x
-        statistics.add(x, None if self.fitted is None else x0, emphasis)
+            sample_weights = self.weigh(sensitivity)
+        if self.int8 and isinstance(rotation := statistics.rotated, Hadamard):
+            x = rotation.inverse(torch.div(*quantize(rotation(x.to(statistics.hessian)))))
+        elif self.int8:
+            x = torch.div(*quantize(x))
+        statistics.add(x, None if self.fitted is None else x0, sample_weights)
 
 
 class Calibration:
@@ -73,38 +86,48 @@ class Calibration:
         device: torch.device,
         progress: bool = False,
     ) -> None:
-        self.model, self.candidates, self.device = model, candidates, device
+        self.model, self.device = model, device
+        # Stacked experts have no module of their own to watch.
+        self.candidates = [candidate for candidate in candidates if candidate.kind != "experts"]
+        self._experts = [candidate for candidate in candidates if candidate.kind == "experts"]
         self.batches = rebatched(batches) if is_transformers_model(model) else batches
         self.notes: list[str] = []
         self._progress = partial(tqdm, disable=not progress)
-        self._trials: dict[tuple[str, tuple[Option, ...]], Trial] = {}
+        self._trials: dict[tuple[str, bool, tuple[Option, ...]], Trial] = {}
 
-    def trials(self, options: dict[str, list[Option]]) -> list[Trial]:
+    def trials(self, options: dict[str, list[Option]], rotate: bool = False) -> list[Trial]:
         """What each named layer's options would cost the model."""
-        keys = {name: (name, tuple(own)) for name, own in options.items()}
+        keys = {name: (name, rotate, tuple(own)) for name, own in options.items()}
         missing = {name for name, key in keys.items() if key not in self._trials}
 
-        def attempt(index: int, importance: torch.Tensor) -> None:
-            candidate = self.candidates[index]
+        def attempt(candidate: Candidate, importance: torch.Tensor, outputs: torch.Tensor) -> None:
             if candidate.name in missing:
                 missing.remove(candidate.name)
                 weight = candidate.weight.to(self.device, torch.float32)
-                sensitivity = self._sensitivities[index].outputs.to(self.device)
+                if rotate and (rotation := shared_rotation(weight.shape[1], self.device)):
+                    weight = rotation(weight)
+                sensitivity = outputs.to(self.device)
                 trial = try_options(options[candidate.name], weight, importance, sensitivity)
                 self._trials[keys[candidate.name]] = trial
 
         def attempt_with_inputs(index: int, statistics: InputStatistics) -> None:
-            attempt(index, statistics.feedback.importance)
+            importance = statistics.gptq_factors.importance
+            attempt(self.candidates[index], importance, self._sensitivities[index].outputs)
 
         if missing:
             stride = 2 if len(self.batches) >= _PLENTY_OF_BATCHES else 1
             numbers = range(0, len(self.batches), stride)
-            self._sweep(_Pass("Planning", numbers, _planning_emphasis), attempt_with_inputs)
-        for index, candidate in enumerate(self.candidates):
-            attempt(index, torch.ones(candidate.shape[1], dtype=torch.float32, device=self.device))
+            self._sweep(
+                _Pass("Planning", numbers, _planning_weights, rotate=rotate), attempt_with_inputs
+            )
+        measured = dict(zip(self.candidates, self._sensitivities, strict=True))
+        for candidate in [*self.candidates, *self._experts]:
+            importance = torch.ones(candidate.shape[1], dtype=torch.float32, device=self.device)
+            sensitivity = measured.get(candidate) or Sensitivity.unknown(candidate)
+            attempt(candidate, importance, sensitivity.outputs)
         return [self._trials[key] for key in keys.values()]
 
-    def fit(self, visit: Visitor, int8: bool = False) -> None:
+    def fit(self, visit: Visitor, int8: bool = False, rotate: bool = False) -> None:
         """Visit each layer that runs. What the visitor returns stands in for it from then on."""
         fitted: dict[int, Fitted] = {}
 
@@ -113,7 +136,7 @@ class Calibration:
                 fitted[index] = layer
 
         numbers = range(len(self.batches))
-        self._sweep(_Pass("Fitting", numbers, _fitting_emphasis, fitted, int8), keep_result)
+        self._sweep(_Pass("Fitting", numbers, _fitting_weights, fitted, int8, rotate), keep_result)
 
     def _sweep(self, this: _Pass, visit: Callable[[int, InputStatistics], None]) -> None:
         with evaluating(self.model), torch.no_grad(), without_autocast(self.device), _quick_cpu():
@@ -122,7 +145,7 @@ class Calibration:
             found = chain(self._at_every_call(this, repeated).items(), in_turn)
             with closing(in_turn):
                 for index, statistics in self._progress(found, this.title, len(self.candidates)):
-                    strength = statistics.gram.diagonal()
+                    strength = statistics.hessian.diagonal()
                     if not strength.isfinite().all():
                         name = self.candidates[index].name
                         raise ValueError(f"the calibration data gives NaN or Inf at {name}")
@@ -161,23 +184,23 @@ class Calibration:
         fitted = this.fitted
 
         def wait(probe: Probe, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-            lane = current_lane()
-            if lane is not None and x.numel() and probe.index not in seen:
-                lane.wait_at(probe.index, x)
-            if lane is not None and lane.packed and fitted and probe.index in fitted:
+            paused = current_forward()
+            if paused is not None and x.numel() and probe.index not in seen:
+                paused.wait_at(probe.index, x)
+            if paused is not None and paused.packed and fitted and probe.index in fitted:
                 return fitted[probe.index].multiply(x, bias)
             return probe.original(x, bias)
 
-        with probing(self.model, self.candidates, wait), open_lanes() as lanes:
+        with probing(self.model, self.candidates, wait), paused_forwards() as forwards:
             pairs = {}
             for number in this.batch_numbers:
                 forward = partial(self.batches[number].run, self.model)
-                lanes.append(original := Lane(forward, packed=False))
+                forwards.append(original := PausedForward(forward, packed=False))
                 if fitted is not None:
-                    lanes.append(Lane(forward, packed=True))
-                pairs[number] = original, lanes[-1]
-            for index in stops(lanes):
-                statistics = InputStatistics(self.candidates[index].shape[1], self.device)
+                    forwards.append(PausedForward(forward, packed=True))
+                pairs[number] = original, forwards[-1]
+            for index in stops(forwards):
+                statistics = this.statistics(self.candidates[index], self.device)
                 sensitivity = sensitivities[index].relative_rows()
                 for number, (original, packed) in pairs.items():
                     if (x := packed.rows_at(index)) is not None:
@@ -189,7 +212,7 @@ class Calibration:
 
     def _at_every_call(self, this: _Pass, layers: list[int]) -> dict[int, InputStatistics]:
         """A layer that runs several times must suit every call, so it cannot wait for its turn."""
-        found = {i: InputStatistics(self.candidates[i].shape[1], self.device) for i in layers}
+        found = {i: this.statistics(self.candidates[i], self.device) for i in layers}
 
         def record(probe: Probe, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
             if probe.index in found:
@@ -217,11 +240,11 @@ def _quick_cpu() -> Iterator[None]:
         settings.fp32_precision = before
 
 
-def _planning_emphasis(sensitivity: torch.Tensor) -> torch.Tensor:
+def _planning_weights(sensitivity: torch.Tensor) -> torch.Tensor:
     return sensitivity + 0.2
 
 
-def _fitting_emphasis(sensitivity: torch.Tensor) -> torch.Tensor:
+def _fitting_weights(sensitivity: torch.Tensor) -> torch.Tensor:
     """Sensitivities have such heavy tails that, taken as they are, a few rows would set the fit."""
     return (sensitivity + 0.01).sqrt()
 

@@ -19,7 +19,7 @@ class _Abandoned(BaseException):
     """Unwinds a forward pass, past any `except Exception` in the model."""
 
 
-class Lane:
+class PausedForward:
     """One forward pass that can be paused. `waiting` is the layer it stopped at, with its input."""
 
     def __init__(self, forward: Callable[[], object], packed: bool) -> None:
@@ -50,7 +50,7 @@ class Lane:
             raise _Abandoned
 
     def rows_at(self, layer: int) -> torch.Tensor | None:
-        """The input as `[rows, in]`, if the lane waits at `layer`."""
+        """The input as `[rows, in]`, if it waits at `layer`."""
         if self.waiting is None or self.waiting[0] != layer:
             return None
         return self.waiting[1].reshape(-1, self.waiting[1].shape[-1])
@@ -65,7 +65,7 @@ class Lane:
         self._resumed.acquire()
         try:
             if not self._abandoned:
-                _current.lane = self
+                _current.paused = self
                 if self._stream is not None:
                     torch.cuda.set_stream(self._stream)
                 with torch.no_grad():
@@ -78,33 +78,33 @@ class Lane:
             self._paused.release()
 
 
-def current_lane() -> Lane | None:
-    return getattr(_current, "lane", None)
+def current_forward() -> PausedForward | None:
+    return getattr(_current, "paused", None)
 
 
 @contextmanager
-def open_lanes() -> Iterator[list[Lane]]:
-    """A list to put lanes in; they are all ended on the way out."""
-    lanes: list[Lane] = []
+def paused_forwards() -> Iterator[list[PausedForward]]:
+    """A list to put them in; they are all ended on the way out."""
+    forwards: list[PausedForward] = []
     try:
-        yield lanes
+        yield forwards
     finally:
-        for lane in lanes:
-            lane.abandon()
+        for paused in forwards:
+            paused.abandon()
 
 
-def stops(lanes: Sequence[Lane]) -> Iterator[int]:
-    """Yield each layer that lanes wait at, then let those lanes go on.
+def stops(forwards: Sequence[PausedForward]) -> Iterator[int]:
+    """Yield each layer that forward passes wait at, then let those go on.
 
-    A router sends lanes different ways. Serving the lowest layer first lets them meet again.
+    A router sends them different ways. Serving the lowest layer first lets them meet again.
     """
-    ready = list(lanes)
+    ready = list(forwards)
     while True:
-        for lane in ready:
-            lane.advance()
-        waiting = [(lane.waiting[0], lane) for lane in lanes if lane.waiting]
+        for paused in ready:
+            paused.advance()
+        waiting = [(paused.waiting[0], paused) for paused in forwards if paused.waiting]
         if not waiting:
             return
         layer = min(index for index, _ in waiting)
-        ready = [lane for index, lane in waiting if index == layer]
+        ready = [paused for index, paused in waiting if index == layer]
         yield layer

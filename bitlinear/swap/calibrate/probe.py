@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from bitlinear.swap.candidates import Candidate
 from bitlinear.swap.replace import standing_in
-from bitlinear.swap.selection import Candidate
 from bitlinear.weight_view import WeightView
 
 Handler = Callable[["Probe", torch.Tensor, torch.Tensor | None], torch.Tensor]
 
 
 class Probe(nn.Module):
-    """Has what WeightView needs of a BitLinear, so it also sees parents that use `.weight`."""
+    """Is Viewable, so it also sees parents that use `.weight`."""
 
     def __init__(self, index: int, candidate: Candidate, handler: Handler) -> None:
         super().__init__()
@@ -27,7 +27,7 @@ class Probe(nn.Module):
 
     @property
     def weight(self) -> torch.Tensor:
-        return WeightView(self, self.codes.dtype)  # type: ignore[arg-type]
+        return WeightView(self, self.codes.dtype)
 
     def dense_weight(self, dtype: torch.dtype) -> torch.Tensor:
         return self.candidate.weight.to(dtype)

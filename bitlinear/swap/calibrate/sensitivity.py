@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bitlinear.swap.calibrate.batches import Batch, float_outputs, has_logits
 from bitlinear.swap.calibrate.probe import Probe, probing
-from bitlinear.swap.selection import Candidate
+from bitlinear.swap.candidates import Candidate
 
 
 @dataclass

@@ -11,10 +11,11 @@ from bitlinear.checkpoints.readers.gguf.blocks import BLOCK_TYPES, I2_S, BlockTy
 from bitlinear.checkpoints.storage.extras import require
 from bitlinear.checkpoints.storage.files import read_bytes, tensor_at
 from bitlinear.checkpoints.storage.gguf_file import GgufFile, TensorInfo
-from bitlinear.checkpoints.storage.manifest import LayerRecord, about
+from bitlinear.checkpoints.storage.manifest import about
 from bitlinear.checkpoints.storage.stored import StoredLayer, StoredTensor, joined
 from bitlinear.fitting import coarsen
 from bitlinear.packing import TRITS_PER_BYTE, PackedTensor, codes_shape, row_slices
+from bitlinear.record import LayerRecord
 
 _FLOAT_TYPES = {0: torch.float32, 1: torch.float16, 28: torch.float64, 30: torch.bfloat16}
 # bitnet.cpp has used these ids for its lookup-table layouts, and upstream reuses one of them.
