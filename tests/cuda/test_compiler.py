@@ -62,7 +62,13 @@ def test_the_kernels_of_generation_compile(hardware):
         log = compiler.compile_source(kernel.source, compiler.architecture(hardware.capability)).log
         assert "warning" not in log and " 0 bytes spill stores" in log, log
     families = {kernel.name.removeprefix("bitlinear_") for kernel in kernels}
-    assert families == {"fused_gemv", "rms_norm", "rope", "attention", "attention_reduce"}
+    assert families == {
+        "fused_gemv",
+        "rms_norm",
+        "attention_rope",
+        "attention_prefill",
+        "attention_step",
+    }
 
 
 TWO_IN_ONE = """

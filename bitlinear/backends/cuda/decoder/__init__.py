@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from bitlinear.backends.cuda.decoder.attention import cuda_mixers
-from bitlinear.backends.cuda.decoder.graphs import Graphs
+from bitlinear.backends.cuda.decoder import attention, delta
+from bitlinear.backends.cuda.decoder.graphs import Graphs, LazyGpu
 from bitlinear.backends.cuda.decoder.linears import Linears
 from bitlinear.backends.cuda.decoder.sampling import STEPS_AHEAD, CudaSampler
 from bitlinear.backends.cuda.interface import Device
@@ -34,7 +34,9 @@ class CudaOps(TorchOps):
         stages: Sequence[Sequence[Linear]] = (),
     ) -> None:
         super().__init__(device, dtype)
-        self.gpu, self.linears, self.graphs = gpu, Linears(gpu, dtype), Graphs()
+        self.gpu = LazyGpu(gpu)
+        self.graphs = Graphs(self.gpu)
+        self.linears = Linears(self.gpu, dtype)
         self.steps_ahead = STEPS_AHEAD if device.type == "cuda" else 0
 
     @contextmanager
@@ -58,12 +60,17 @@ class CudaOps(TorchOps):
         return self.linears.add_to(residual, layer, prologue)
 
     def mixers(self, specs: Sequence[Attention | DeltaNet], sequences: Sequences) -> list[Mixer]:
-        return cuda_mixers(specs, sequences, self.gpu, self.dtype)
+        return [self._mixer(spec, sequences) for spec in specs]
+
+    def _mixer(self, spec: Attention | DeltaNet, sequences: Sequences) -> Mixer:
+        if isinstance(spec, Attention) and attention.has_kernels(spec, self.dtype):
+            return attention.CudaAttention(spec, sequences, self.dtype, self.gpu)
+        if isinstance(spec, DeltaNet) and delta.has_kernels(spec):
+            return delta.CudaDeltaNet(spec, sequences, self.dtype, self.gpu)
+        return super().mixers([spec], sequences)[0]
 
     def sampler(self, sequences: Sequences, vocabulary: int) -> Sampler:
-        if not self.steps_ahead:
-            return super().sampler(sequences, vocabulary)
-        return CudaSampler(self, sequences, vocabulary)
+        return CudaSampler(self, self.gpu, sequences, vocabulary)
 
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
         return self.graphs.capture(work) if self.steps_ahead else work

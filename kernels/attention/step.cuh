@@ -1,0 +1,247 @@
+// Attention for one new token of each sequence in one launch, with its RoPE and its KV cache write.
+//
+// A cluster serves kBlockHeads heads that share their keys, and its warps take the context's tiles
+// in turn. Each block then merges a slice of the columns from what all warps sent it. A long
+// context is split over up to kSplits clusters, and the last one to finish merges their results.
+// Every sum has a fixed order.
+#pragma once
+#include "attention/step_warp.cuh"
+
+// Four columns of a softmax-weighted sum over some positions, whose weights are exp2(score - top).
+struct PartialFour {
+  Floats sums;
+  float top, weight;
+
+  // Merges part(0) to part(count - 1), which kLanes neighbouring lanes share out.
+  template <int kMost, int kLanes, class Part>
+  static DEVICE PartialFour merge(int count, Part part) {
+    PartialFour parts[ceil_div(kMost, kLanes)], merged = {{}, kNoScore, 0};
+#pragma unroll
+    for (int i = 0; i < ceil_div(kMost, kLanes); i++) {
+      const int index = i * kLanes + threadIdx.x % kLanes;
+      parts[i] = {{}, kNoScore, 0};
+      if (index < count) parts[i] = part(index);
+      merged.top = fmaxf(merged.top, parts[i].top);
+    }
+    merged.top = lane_max<kLanes>(merged.top);
+#pragma unroll
+    for (const PartialFour& each : parts) {
+      const float share = fast_exp2(each.top - merged.top);
+      merged.weight += share * each.weight;
+#pragma unroll
+      for (int i = 0; i < 4; i++) merged.sums[i] += share * each.sums[i];
+    }
+    merged.weight = lane_sum<kLanes>(merged.weight);
+#pragma unroll
+    for (int i = 0; i < 4; i++) merged.sums[i] = lane_sum<kLanes>(merged.sums[i]);
+    return merged;
+  }
+};
+
+template <class C>
+struct AttentionStep {
+  using Operands = AttentionOperands<C>;
+  using Value = typename C::Value;
+  using Prologue = HeadPrologue<C>;
+  using Warp = StepWarp<C>;
+  static constexpr int kSize = C::kHeadSize, kHeads = C::kBlockHeads, kRanks = C::kClusterSize;
+  static constexpr int kWarps = C::kThreads / 32, kParts = kRanks * kWarps;
+  static constexpr int kSharing = C::kHeads / C::kKvHeads, kHeadGroups = C::kHeads / kHeads;
+  static constexpr int kNewTurns = ceil_div(kHeads + 2, Prologue::kAtOnce);
+  // Whether a tile's keys and values fit the registers together, and so can be loaded ahead.
+  static constexpr bool kAhead = sizeof(Value) * Warp::kPadded <= 512;
+
+  // A block's slice has kCells fours of columns, and a team of lanes merges each.
+  static constexpr int kSlice = Warp::kPadded / kRanks, kCells = kHeads * kSlice / 4;
+  static constexpr int kRoom = C::kThreads / kCells;
+  static constexpr int kTeam = lesser(kRoom >= 8 ? 8 : kRoom >= 4 ? 4 : kRoom >= 2 ? 2 : 1, kParts);
+  static constexpr int kCellTurns = ceil_div(kCells * kTeam, C::kThreads);
+  static_assert(kHeads <= 8 && kSharing % kHeads == 0 && kSlice % 4 == 0);
+
+  struct Shared {
+    Floats sums[kParts][kCells + 1];     // padded against bank conflicts
+    Floats softmax[kParts][kHeads | 1];  // the top and the weight
+    alignas(16) Value heads[kHeads + 2][kSize + 64 / sizeof(Value)];  // queries, key, value
+    u64 barrier;
+    bool is_last;
+  };
+  // In global memory, for each head group and rank.
+  struct Splits {
+    PartialFour cells[C::kSplits][kCells];
+    u32 finished;  // is 0 between launches
+  };
+
+  const Operands& operands;
+  Shared& shared;
+  int rank, group, split, sequence, first_head, position, splits, start;
+  Value *keys, *values;
+  Prologue prologues[kNewTurns];
+  Warp warp;
+
+  DEVICE AttentionStep(const Operands& operands, Shared& shared, u32 block)
+      : operands(operands), shared(shared) {
+    // Splits count slowest, so the clusters that a short context leaves idle come last.
+    const u32 groups = operands.batch * kHeadGroups;
+    rank = block % kRanks, group = block / kRanks % groups, split = block / kRanks / groups;
+    sequence = group / kHeadGroups, first_head = group % kHeadGroups * kHeads;
+    const KvCache<C> cache = *operands.cache;
+    position = operands.starts[sequence];
+    // A second tile for each warp takes less time than merging splits does.
+    const int rounds = position / (kParts * kTilePositions) + 1;
+    splits = rounds <= C::kUnsplitRounds ? 1 : lesser(rounds, C::kSplits);
+    if (idle()) return;
+
+    keys = cache.keys(sequence, first_head / kSharing);
+    values = cache.values(sequence, first_head / kSharing);
+    start = (split * kParts + threadIdx.x / 32 * kRanks + rank) * kTilePositions;
+    if constexpr (kAhead) load_keys(start), load_values(start);
+    prefetch_tile(start + stride());
+#pragma unroll
+    for (int turn = 0; turn < kNewTurns; turn++)
+      prologues[turn].prepare(operands, cache.rope, position, role(turn));
+    if constexpr (kRanks > 1) {
+      if (threadIdx.x == 0) {
+        init_barrier(&shared.barrier, 1);
+        arrive_expecting(&shared.barrier, kParts * (kCells + kHeads) * sizeof(Floats));
+        publish_barriers();
+      }
+      __syncthreads();
+      arrive_in_cluster();
+      wait_for_cluster();
+    }
+  }
+
+  DEVICE bool idle() const { return split >= splits; }
+
+  DEVICE void run() {
+    Floats gates[kCellTurns];
+#pragma unroll
+    for (int turn = 0; turn < kCellTurns; turn++)
+      if (C::kGated && writes(turn))
+        gates[turn] = load_floats<4>(operands.query(sequence, head(turn)) + kSize + column(turn));
+    take_new_token();
+    __syncthreads();
+    walk_context();
+    send_to_owners();
+
+    PartialFour merged[kCellTurns];
+#pragma unroll
+    for (int turn = 0; turn < kCellTurns; turn++)
+      merged[turn] = PartialFour::merge<kParts, kTeam>(kParts, [&](int part) {
+        const Floats softmax = shared.softmax[part][cell(turn) / (kSlice / 4)];
+        return PartialFour{shared.sums[part][cell(turn)], softmax[0], softmax[1]};
+      });
+    if (C::kSplits > 1 && splits > 1 && !merge_splits(merged)) return;
+#pragma unroll
+    for (int turn = 0; turn < kCellTurns; turn++) {
+      if (!writes(turn)) continue;
+      Floats& sums = merged[turn].sums;
+#pragma unroll
+      for (int i = 0; i < 4; i++)
+        sums[i] =
+            __fdividef(sums[i], merged[turn].weight) * (C::kGated ? sigmoid(gates[turn][i]) : 1);
+      store_floats(operands.out + (sequence * C::kHeads + head(turn)) * kSize + column(turn), sums);
+    }
+  }
+
+  DEVICE int stride() const { return splits * kParts * kTilePositions; }
+  DEVICE void load_keys(int from) { warp.load_keys(keys + u64(from) * kSize, position - from); }
+  DEVICE void load_values(int from) {
+    warp.load_values(values + u64(from) * kSize, position - from);
+  }
+
+  DEVICE void prefetch_tile(int from) const {
+    if (threadIdx.x % 32 < 2 && from < position)
+      prefetch_to_l2((threadIdx.x % 2 ? values : keys) + u64(from) * kSize,
+                     lesser(position - from, kTilePositions) * kSize * sizeof(Value));
+  }
+
+  static DEVICE int new_head(int turn) { return turn * Prologue::kAtOnce + Prologue::slot(); }
+  static DEVICE HeadRole role(int turn) {
+    return new_head(turn) < kHeads ? kQuery : new_head(turn) == kHeads ? kKey : kValue;
+  }
+
+  DEVICE void take_new_token() {
+    Vector<float, 8> heads[kNewTurns];
+#pragma unroll
+    for (int turn = 0; turn < kNewTurns; turn++)
+      heads[turn] = prologues[turn].apply(
+          role(turn) == kQuery
+              ? operands.query(sequence, first_head + new_head(turn))
+              : operands.new_kv(role(turn) == kValue, sequence, first_head / kSharing),
+          operands.eps);
+    const bool appends = split == 0 && rank == 0 && first_head % kSharing == 0;
+#pragma unroll
+    for (int turn = 0; turn < kNewTurns; turn++) {
+      if (!Prologue::used() || new_head(turn) >= kHeads + 2) continue;
+      store_floats(shared.heads[new_head(turn)] + Prologue::first(), heads[turn]);
+      Value* cached = (role(turn) == kKey ? keys : values) + u64(position) * kSize;
+      if (appends && role(turn) != kQuery) store_floats(cached + Prologue::first(), heads[turn]);
+    }
+  }
+
+  DEVICE void walk_context() {
+    const Value* query = shared.heads[lesser(lane_row(), kHeads - 1)];
+#pragma unroll 1
+    for (; start <= position; start += stride()) {
+      const int last = position - start, next = start + stride();
+      if constexpr (!kAhead) load_keys(start);
+      if (last < kTilePositions) warp.insert_key(shared.heads[kHeads], last);
+      warp.score(query, operands.scaling * kLog2E, last);
+      if (kAhead && next <= position) load_keys(next);
+      if constexpr (!kAhead) load_values(start);
+      if (last < kTilePositions) warp.insert_value(shared.heads[kHeads + 1], last);
+      warp.add_values();
+      if (kAhead && next <= position) load_values(next);
+      prefetch_tile(next + stride());
+    }
+  }
+
+  DEVICE void send_to_owners() {
+    const int part = rank * kWarps + threadIdx.x / 32;
+    auto send = [&](int owner, Floats& place, const Floats& four) {
+      if constexpr (kRanks > 1) send_to_rank(owner, &place, four, &shared.barrier);
+      else place = four;
+    };
+    warp.for_each_four([&](int head, u32 column, const Floats& sums) {
+      if (head < kHeads)
+        send(column / kSlice, shared.sums[part][(head * kSlice + column % kSlice) / 4], sums);
+    });
+    const Floats softmax = {warp.top, lane_sum<4>(warp.weight)};
+#pragma unroll
+    for (int first = 0; first < kRanks; first += 4) {
+      const int owner = first + threadIdx.x % 4;
+      if (lane_row() < kHeads && owner < kRanks)
+        send(owner, shared.softmax[part][lane_row()], softmax);
+    }
+    if constexpr (kRanks > 1) wait_for_phase(&shared.barrier, 0);
+    else __syncthreads();
+  }
+
+  // Teams past the last cell repeat it, and write nothing.
+  static DEVICE u32 team(int turn) { return (turn * C::kThreads + threadIdx.x) / kTeam; }
+  static DEVICE u32 cell(int turn) { return lesser(team(turn), kCells - 1); }
+  DEVICE int head(int turn) const { return first_head + cell(turn) / (kSlice / 4); }
+  DEVICE int column(int turn) const { return rank * kSlice + cell(turn) % (kSlice / 4) * 4; }
+  DEVICE bool writes(int turn) const {
+    return threadIdx.x % kTeam == 0 && team(turn) < kCells && column(turn) < kSize;
+  }
+
+  // False in all blocks but the last to arrive.
+  DEVICE bool merge_splits(PartialFour (&merged)[kCellTurns]) {
+    Splits& all = static_cast<Splits*>(operands.scratch)[group * kRanks + rank];
+#pragma unroll
+    for (int turn = 0; turn < kCellTurns; turn++)
+      if (threadIdx.x % kTeam == 0 && team(turn) < kCells)
+        all.cells[split][cell(turn)] = merged[turn];
+    __syncthreads();
+    if (threadIdx.x == 0) shared.is_last = count_arrival(&all.finished, splits) == splits - 1;
+    __syncthreads();
+    if (!shared.is_last) return false;
+#pragma unroll
+    for (int turn = 0; turn < kCellTurns; turn++)
+      merged[turn] = PartialFour::merge<C::kSplits, kTeam>(
+          splits, [&](int part) { return all.cells[part][cell(turn)]; });
+    return true;
+  }
+};

@@ -1,0 +1,14 @@
+// The entry point of the attention, delta rule and sampling kernels. Python names the Body.
+//
+// A body's constructor runs while the previous kernel still does, so it may touch only weights and
+// what was complete before this step began.
+static_assert(sizeof(Body::Shared) <= Config::kSharedBytes);
+
+extern "C" __global__ void CLUSTER __launch_bounds__(Config::kThreads, 1)
+    ENTRY(const __grid_constant__ Body::Operands operands) {
+  Body body(operands, at<Body::Shared>(shared_memory()), blockIdx.x);
+  if (body.idle()) return;
+  pdl_wait();
+  if constexpr (Config::kTriggers) pdl_trigger();
+  body.run();
+}
