@@ -42,7 +42,6 @@ struct SampleDraw {
   Shared& shared;
   const u32 index;
   const Scores row;
-  const SamplingSettings& settings = row.settings;
   const int step, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   int reductions = 0;
   Segment own = {};
@@ -64,30 +63,30 @@ struct SampleDraw {
     const u64 best = block_max(own.best);
     top = Ranked::score(best);
     const bool finite = top - top == 0;
-    const int token = !finite ? -1 : Ranked::token(settings.sharpness ? sample(best) : best);
+    const int token = !finite ? -1 : Ranked::token(row.settings.sharpness ? sample(best) : best);
     __syncthreads();  // all have read the marks
     if (threadIdx.x == 0) record(token);
-    for (int ban = threadIdx.x; ban < settings.ban_count; ban += C::kThreads)
-      if (settings.bans[ban].steps == step + 1)
-        atomicAdd(row.marks + settings.bans[ban].token, -kBanned);
+    for (int ban = threadIdx.x; ban < row.settings.ban_count; ban += C::kThreads)
+      if (row.settings.bans[ban].steps == step + 1)
+        atomicAdd(row.marks + row.settings.bans[ban].token, -kBanned);
   }
 
   // Neighbours go to different warps, since likely tokens tend to have low ids.
   DEVICE int segment(int of_lane) const { return of_lane * kWarps + warp; }
 
   DEVICE u64 sample(u64 best) {
-    u64 floor = settings.top_k ? top_k_floor() : 0;
+    u64 floor = row.settings.top_k ? top_k_floor() : 0;
     float mass = own.best ? own.mass * row.weight(Ranked::score(own.best), top) : 0.f;
     if (floor) mass = own_mass(floor);
-    const float limit = settings.top_p < 1 ? settings.top_p * block_sum(mass) : 0.f;
-    const float least = top - settings.min_p_gap;
+    const float limit = row.settings.top_p < 1 ? row.settings.top_p * block_sum(mass) : 0.f;
+    const float least = top - row.settings.min_p_gap;
     if (least != Scores::none() && u64(Ranked::order(least)) << 32 > floor)
       mass = own_mass(floor = u64(Ranked::order(least)) << 32);
 
-    const RandomStream random = RandomStream{settings.seed}[index][step];
+    const RandomStream random = RandomStream{row.settings.seed}[index][step];
     for (int round = 0;; round++) {
       const u64 drawn = draw(mass, floor, random[round]);
-      if (settings.top_p >= 1 || drawn >= best) return drawn;
+      if (row.settings.top_p >= 1 || drawn >= best) return drawn;
       mass = own_mass(floor = drawn + 1);
       if (block_sum(mass) < limit) return drawn;
     }
@@ -136,7 +135,7 @@ struct SampleDraw {
   // from.
   DEVICE u64 top_k_floor() {
     u32 bound = 0;
-    if (settings.top_k <= Operands::kSegments)
+    if (row.settings.top_k <= Operands::kSegments)
       bound = select(3, [&](auto count) { count(own.best >> 32); });
     const u32 order = select(4, [&](auto count) {
       for_each_segment(u64(bound) << 32, [&](int, const auto& scores) {
@@ -151,7 +150,7 @@ struct SampleDraw {
   // The first `bytes` bytes of the k-th largest of the numbers that `list` passes to its argument.
   template <class List>
   DEVICE u32 select(int bytes, List list) {
-    u32 prefix = 0, mask = 0, wanted = settings.top_k;
+    u32 prefix = 0, mask = 0, wanted = row.settings.top_k;
 #pragma unroll 1
     for (int shift = 24; shift >= 32 - 8 * bytes; shift -= 8) {
       list([&](u32 number) {
@@ -208,10 +207,11 @@ struct SampleDraw {
     operands.tokens[index] = token;
     operands.steps[index] = step + 1;
     atomicAdd(reinterpret_cast<u64*>(operands.positions + index), 1ull);
-    if (!settings.penalizes) return;
+    if (!row.settings.penalizes) return;
     if (token >= 0) atomicAdd(row.marks + token, 1);
-    if (!settings.window) return;
-    int& place = settings.history[u64(index) * settings.window + step % settings.window];
+    if (!row.settings.window) return;
+    int& place =
+        row.settings.history[u64(index) * row.settings.window + step % row.settings.window];
     if (place >= 0)
       atomicAdd(row.marks + (place & kCountMask), place & kInPrompt ? -kInPrompt : -1);
     place = token;
