@@ -1,5 +1,7 @@
 """A BitLinear that holds one rank's share of a layer."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -53,7 +55,7 @@ class ShardedBitLinear(BitLinear):
     def _sum_of_parts(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         x, gain = operators.autocast(x), None
         if self.activations == "int8":
-            x, gain = _rounded_as_whole_rows(x, self.mesh)
+            x, gain = rounded_as_whole_rows(x, partial(largest, mesh=self.mesh))
         settings = self._settings._replace(activations="float")
         part = operators.linear(x, self.codes, self.scales, None, settings)
         total = summed(part.to(torch.promote_types(x.dtype, torch.float32)), self.mesh)
@@ -90,7 +92,9 @@ class ShardedBitLinear(BitLinear):
         return {prefix + name: part for name, part in parts.items() if part is not None}
 
 
-def _rounded_as_whole_rows(x: torch.Tensor, mesh: DeviceMesh) -> tuple[torch.Tensor, torch.Tensor]:
+def rounded_as_whole_rows(
+    x: torch.Tensor, largest_over_ranks: Callable[[torch.Tensor], torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor]:
     """`x` rounded to int8 by the maximum over all ranks and times a gain, and that gain.
 
     The int8 kernels would round by this rank's maximum, so the float ones get the result. The gain
@@ -98,7 +102,7 @@ def _rounded_as_whole_rows(x: torch.Tensor, mesh: DeviceMesh) -> tuple[torch.Ten
     cannot overflow.
     """
     wide = x.detach().float()
-    factor = int8_factor(largest(wide.abs().amax(dim=-1, keepdim=True), mesh))
+    factor = int8_factor(largest_over_ranks(wide.abs().amax(dim=-1, keepdim=True)))
     gain = factor.frexp().mantissa
     rounded = (wide * factor).round_() * (gain / factor)
     if x.requires_grad:  # straight through the rounding
