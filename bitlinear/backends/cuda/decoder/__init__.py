@@ -72,5 +72,8 @@ class CudaOps(TorchOps):
     def sampler(self, sequences: Sequences, vocabulary: int) -> Sampler:
         return CudaSampler(self, self.gpu, sequences, vocabulary)
 
+    def compile_ahead(self, works: Sequence[Callable[[], object]]) -> None:
+        self.gpu.rehearse(works)
+
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
         return self.graphs.capture(work) if self.steps_ahead else work

@@ -1,6 +1,6 @@
 """CUDA graphs of one model, and compiling their kernels side by side."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakSet
 
@@ -29,11 +29,12 @@ class LazyGpu:
 
         return launch
 
-    def rehearse(self, work: Callable[[], object]) -> None:
-        """Run `work` without launching these kernels, and compile all that it asked for."""
+    def rehearse(self, works: Iterable[Callable[[], object]]) -> None:
+        """Run each without launching these kernels, and compile all that they asked for."""
         self._wanted = set()
         try:
-            work()
+            for work in works:
+                work()
             missing = self._wanted - self._loaded.keys()
         finally:
             self._wanted = None
@@ -51,7 +52,7 @@ class Graphs:
 
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
         """The result of a replay is good until the next replay of any of the graphs."""
-        self._gpu.rehearse(work)
+        self._gpu.rehearse([work])
         graph, sibling = torch.cuda.CUDAGraph(), next(iter(self._living), None)
         # Memory is reused only within one stream.
         self._stream = self._stream or torch.cuda.Stream()
