@@ -240,8 +240,8 @@ class DecoderOps(Protocol):
     def sampler(self, sequences: Sequences, vocabulary: int) -> Sampler: ...
 
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
-        """What repeats `work` on the same tensors. Capturing may run it once, as a trial.
+        """What repeats `work` on the same tensors.
 
         Where `steps_ahead` is 0, `work` calls these ops, mixers' steps and the sampler, and no
-        operation of torch.
+        operation of torch; capturing must not run it. Elsewhere it may run once, as a trial.
         """

@@ -1,5 +1,10 @@
-"""Text generation: a fused decode loop for the Llama family, and transformers' for the rest."""
+"""Text generation: a fused decoder where there is one, else a graph around transformers' step."""
 
-from bitlinear.decoding.generation import SlowGenerationWarning, generate
+from bitlinear.decoding.generation import generate
+from bitlinear.decoding.runner import SlowGenerationWarning
+from bitlinear.decoding.transformers_loop import install
+from bitlinear.import_hooks import when_imported
 
 __all__ = ["SlowGenerationWarning", "generate"]
+
+when_imported("transformers.generation.utils", install)

@@ -77,7 +77,7 @@ def describe(model: Any) -> Decoder:
 
 def check_length(model: Any, positions: int) -> None:
     config = inspection.text_config(model)
-    inspection.check_rope(_body(model).rotary_emb, positions)
+    inspection.check_ropes(_body(model).rotary_emb, positions)
     window = getattr(config, "sliding_window", None)
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     if window and slides and positions > window:

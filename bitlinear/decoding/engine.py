@@ -1,7 +1,9 @@
 """A decoder's forward pass over a backend's operations, for prompts and for one new token."""
 
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -9,6 +11,7 @@ import torch.nn.functional as F
 
 from bitlinear.backends.decoder import Chunk, DecoderOps, Experts, Mixer, Prologue, Sequences
 from bitlinear.decoding.description import Decoder
+from bitlinear.decoding.request import Request
 from bitlinear.packing import ceil_div
 
 _CAPACITY_STEP = 512
@@ -26,7 +29,7 @@ class Snapshot(NamedTuple):
 
 
 class Engine:
-    """Holds the state of `batch` sequences and the captured work, and no weights."""
+    """Implements `loop.Stepper`. It holds the sequences' state and the captured work."""
 
     def __init__(self, decoder: Decoder, ops: DecoderOps, batch: int) -> None:
         self.decoder, self.ops, self.batch, self.capacity = decoder, ops, batch, 0
@@ -37,18 +40,55 @@ class Engine:
         self.sampler = ops.sampler(self.sequences, vocabulary)
         # The residual stream at the end of each prompt.
         self.hidden = zeros(batch, hidden_size, dtype=torch.float32)
-        self.steps: dict[object, Callable[[], torch.Tensor | None]] = {}
+        self._steps: dict[Hashable, Callable[[], torch.Tensor | None]] = {}
         self._chunks: dict[int, tuple[torch.Tensor, Callable[[], None]]] = {}
+        self._grows = True  # whether room can be added without a trial step
+        # What a conversation's last request left: the tokens that were read, and a way back.
+        self._held: list[int] = []
+        self._snapshot = Snapshot(0, [])
 
-    def reserve(self, positions: int) -> None:
-        """Make room for so many positions, or with 0 free all state."""
+    def reserve(self, positions: int, most: int = 0) -> None:
+        positions = positions if self._grows else max(positions, most)
         if 0 < positions <= self.capacity or positions == self.capacity:
             return
+        if not positions:
+            self._held, self._snapshot = [], Snapshot(0, [])
         capacity = ceil_div(positions, _CAPACITY_STEP) * _CAPACITY_STEP
         self.capacity = -1  # if memory runs out half way, the next call begins again
         if False in [mixer.reserve(capacity) for mixer in self.mixers]:
-            self.steps, self._chunks = {}, {}
+            self._steps, self._chunks, self._grows = {}, {}, not self._captures
         self.capacity = capacity
+        self.reserve(positions, most)
+
+    def stepper(
+        self, key: tuple[bool, Hashable], position: int
+    ) -> Callable[[], torch.Tensor | None]:
+        if key not in self._steps:
+            if self._captures:
+                self.sequences.positions.fill_(position)
+            this = weakref.proxy(self)  # a cycle would keep the weights until the next collection
+            finish = Engine.sample if key[0] else Engine.logits
+            self._steps[key] = self.ops.capture(lambda: finish(this, this.step()))
+        return self._steps[key]
+
+    def read(self, request: Request) -> Prologue:
+        spare = self.batch - len(request.input_ids)
+        prompts = F.pad(request.aligned("right")[0], (0, 0, 0, spare))
+        lengths = F.pad(request.lengths, (0, spare), value=1)
+        held, self._held, start = self._held, [], 0
+        if request.lasting is not None:
+            start = self._resume(held, prompts[0].tolist())
+            lasting = min(request.lasting, request.longest - 1)
+            if self._recurrent() and lasting > start:
+                self.prefill(prompts, lengths.clamp(max=lasting), start)
+                start = lasting
+            self._snapshot = Snapshot(start, [tensor.clone() for tensor in self._recurrent()])
+        self.prefill(prompts, lengths, start)
+        return self.after_prompts()
+
+    def finish(self, request: Request, new: torch.Tensor) -> None:
+        if request.lasting is not None:
+            self._held = request.input_ids[0].tolist() + new[0, :-1].tolist()
 
     def prefill(self, prompts: torch.Tensor, lengths: torch.Tensor, start: int = 0) -> None:
         """Read `prompts [batch, width]` from position `start` on. They are padded on the right."""
@@ -77,12 +117,17 @@ class Engine:
     def logits(self, state: Prologue) -> torch.Tensor:
         return self.ops.project([self.decoder.head], state)[0]
 
-    def save(self, length: int) -> Snapshot:
-        return Snapshot(length, [tensor.clone() for tensor in self._recurrent()])
-
-    def restore(self, snapshot: Snapshot) -> None:
-        for tensor, saved in zip(self._recurrent(), snapshot.tensors, strict=True):
+    def _resume(self, held: list[int], prompt: list[int]) -> int:
+        """Go back to as long a start of the prompt as the state allows, and return its length."""
+        pairs = zip(held, prompt[:-1], strict=False)
+        common = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        if not self._recurrent():
+            return common
+        if not 0 < self._snapshot.length <= common:
+            return 0
+        for tensor, saved in zip(self._recurrent(), self._snapshot.tensors, strict=True):
             tensor.copy_(saved)
+        return self._snapshot.length
 
     def _recurrent(self) -> list[torch.Tensor]:
         return [tensor for mixer in self.mixers for tensor in mixer.recurrent]

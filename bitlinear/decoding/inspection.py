@@ -1,5 +1,6 @@
 """What about a model rules out every fast path, and whether a model has changed."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -22,10 +23,17 @@ def text_config(model: Any) -> Any:
     return config.get_text_config(decoder=True) if config.sub_configs else config
 
 
+def packed_modules(model: nn.Module) -> Iterator[BitLinear]:
+    return (module for module in model.modules() if isinstance(module, BitLinear))
+
+
+def is_packed(model: nn.Module) -> bool:
+    return next(packed_modules(model), None) is not None
+
+
 def check_modules(model: nn.Module) -> None:
     """Refuse a model whose forward pass has to run in Python for every token."""
-    modules = dict(model.named_modules())
-    for name, module in modules.items():
+    for name, module in model.named_modules():
         hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
         # transformers leaves hooks of its own behind once it has been asked for hidden states.
         homes = [getattr(hook, "__module__", None) or "" for hook in hooks]
@@ -39,17 +47,23 @@ def check_modules(model: nn.Module) -> None:
             map(vars(module).get, ("attention_dropout", "p", "jitter_noise"))
         ):
             raise Unsupported("the model is in training mode, with dropout")
-    if not any(isinstance(module, BitLinear) for module in modules.values()):
+    if not is_packed(model):
         raise Unsupported("the model has no BitLinear layers")
 
 
-def check_rope(rotary: Any, positions: int) -> None:
+def check_ropes(model: nn.Module, positions: int) -> None:
     """Some types of RoPE change their angles once the sequence passes a length."""
-    if rotary.rope_type in CHANGING_ROPE_TYPES:
-        config = rotary.config
-        limit = config.rope_parameters.get("original_max_position_embeddings", 0)
-        if positions > (config.max_position_embeddings if rotary.rope_type == "dynamic" else limit):
-            raise Unsupported(f"rope type {rotary.rope_type!r} changes with the length")
+    for module in model.modules():
+        kinds = vars(module).get("rope_type")
+        for kind in kinds.values() if isinstance(kinds, dict) else [kinds]:
+            if kind in CHANGING_ROPE_TYPES and positions > _fixed_length(module.config, kind):
+                raise Unsupported(f"rope type {kind!r} changes with the length")
+
+
+def _fixed_length(config: Any, kind: str) -> int:
+    if kind == "dynamic":
+        return int(config.max_position_embeddings)
+    return int(config.rope_parameters.get("original_max_position_embeddings", 0))
 
 
 def fingerprint(model: nn.Module) -> list[object]:

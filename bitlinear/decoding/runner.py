@@ -1,70 +1,148 @@
-"""What `generate` keeps for a model between calls."""
+"""What generation keeps for a model between calls, and the choice of its engine."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
+import weakref
+from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
 from bitlinear.backends import dispatch, registry
 from bitlinear.backends.base import BackendUnavailable
-from bitlinear.backends.decoder import Unsupported
+from bitlinear.backends.decoder import DecoderOps, Unsupported
 from bitlinear.backends.fallback import without_autocast
 from bitlinear.decoding import description, inspection, loop
 from bitlinear.decoding.engine import Engine
+from bitlinear.decoding.graphed import GraphedModel
 from bitlinear.decoding.request import Request
+from bitlinear.packing import ceil_div
+
+_BATCH_STEP = 32  # up to here, batches are padded to a power of two
+
+
+class SlowGenerationWarning(RuntimeWarning):
+    """Generation went through transformers' loop."""
+
+
+class NoGain(Unsupported):
+    """Nothing that the caller of `model.generate` could change, so it is not worth a warning."""
 
 
 class Runner:
+    """Holds no strong reference to its model, with which it dies."""
+
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.reported: set[str] = set()
-        self.fingerprint: list[object] = []
-        self.engines: dict[int, Engine] = {}
+        self._lock = threading.RLock()
+        self._busy = False
+        self._reported: set[str] = set()
+        self.engines: _Engines | None = None
 
     def run(self, model: Any, request: Request) -> torch.Tensor:
+        """The new tokens. Raises Unsupported before the first of them, if at all."""
         if dispatch.observers:
             raise Unsupported("debug mode is on")
-        with self.lock, _outliving():
-            fingerprint = inspection.fingerprint(model)
-            if fingerprint != self.fingerprint:
-                self.fingerprint, self.engines = [], {}
-                inspection.check_modules(model)
-                self.decoder = decoder = description.describe(model)
-                try:
-                    backend: Any = registry.fused_backend(decoder.device)
-                except BackendUnavailable as error:
-                    raise Unsupported(str(error)) from error
-                if not hasattr(backend, "decoder_ops"):
-                    raise Unsupported("the fast path needs a CUDA device")
-                self.ops = backend.decoder_ops(decoder.device, decoder.dtype, decoder.stages())
-                self.fingerprint = fingerprint
-            description.check_length(model, request.positions)
+        # The state outlives this call, so it must not be made of inference tensors.
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            if self._busy:
+                raise Unsupported("a callback of one request has made another")
+            self._busy = True
+            try:
+                return self._current_engines(model).run(model, request)
+            finally:
+                self._busy = False
+
+    def report(self, reason: Unsupported) -> None:
+        if str(reason) not in self._reported:
+            self._reported.add(str(reason))
+            message = f"bitlinear is generating with transformers' slower loop: {reason}"
+            warnings.warn(message, SlowGenerationWarning, stacklevel=4)
+
+    def _current_engines(self, model: Any) -> "_Engines":
+        engines, fingerprint = self.engines, inspection.fingerprint(model)
+        if engines is None or engines.fingerprint != fingerprint:
+            engines = self.engines = None  # frees the old state first
+            inspection.check_modules(model)
+            codes = next(inspection.packed_modules(model)).codes
+            engines = self.engines = _Engines(model, codes.device, fingerprint)
+            # The engines point at the weights, and must let go when those move or are replaced.
+            self._watch = weakref.ref(codes, partial(_forget, weakref.ref(self)))
+        return engines
+
+
+class _Engines:
+    """For one state of a model: an engine for each size of batch, of which one holds memory."""
+
+    def __init__(self, model: Any, device: torch.device, fingerprint: list[object]) -> None:
+        self.device, self.fingerprint = device, fingerprint
+        self.by_batch: dict[tuple[type, int], loop.Stepper] = {}
+        self.refusals: dict[type, str] = {}
+        self.ops: dict[type, DecoderOps] = {}
+        try:
+            self.backend = registry.fused_backend(device)
+        except BackendUnavailable as error:
+            raise NoGain(str(error)) from error
+        try:
+            self.decoder = description.describe(model)
+        except Unsupported as reason:
+            self.refusals[Engine] = str(reason)
+
+    def run(self, model: Any, request: Request) -> torch.Tensor:
+        try:
+            if Engine not in self.refusals:
+                description.check_length(model, request.positions)
+            return self._run(Engine, model, request)
+        except Unsupported as reason:
+            unfused = str(reason)
+        if not self._ops(GraphedModel, model).steps_ahead:
+            raise NoGain(unfused)
+        try:
+            inspection.check_ropes(model, request.positions)
+            return self._run(GraphedModel, model, request)
+        except Unsupported as reason:
+            raise Unsupported(f"{unfused}, and its step cannot be captured: {reason}") from reason
+
+    def _run(self, kind: type, model: Any, request: Request) -> torch.Tensor:
+        if kind in self.refusals:
+            raise Unsupported(self.refusals[kind])
+        try:
+            ops = self._ops(kind, model)
             batch = len(request.input_ids)
-            with self.ops.running(), without_autocast(self.decoder.device):
-                if batch not in self.engines:
-                    self.engines.clear()
-                    self.engines[batch] = Engine(self.decoder, self.ops, batch)
-                if request.streamer is not None:
-                    request.streamer.put(request.input_ids)
-                try:
-                    return loop.run(self.engines[batch], request)
-                finally:
-                    if request.streamer is not None:
-                        request.streamer.end()
+            key = (kind, _padded_batch(batch) if ops.steps_ahead else batch)
+            with ops.running(), without_autocast(self.device):
+                for other in self.by_batch.keys() - {key}:
+                    self.by_batch[other].reserve(0)
+                if key not in self.by_batch:
+                    self.by_batch[key] = kind(
+                        self.decoder if kind is Engine else model, ops, key[1]
+                    )
+                return loop.run(self.by_batch[key], request)
+        except Unsupported as reason:
+            self.refusals[kind] = str(reason)
+            self.by_batch.clear()
+            raise
+
+    def _ops(self, kind: type, model: Any) -> DecoderOps:
+        if kind not in self.ops:
+            if not hasattr(self.backend, "decoder_ops"):
+                raise NoGain("the fast path needs a CUDA device")
+            stages = self.decoder.stages() if kind is Engine else ()
+            dtype = self.decoder.dtype if kind is Engine else model.dtype
+            self.ops[kind] = self.backend.decoder_ops(self.device, dtype, stages)
+        return self.ops[kind]
 
 
-_runners: WeakKeyDictionary[Any, Runner] = WeakKeyDictionary()
+_runners: weakref.WeakKeyDictionary[Any, Runner] = weakref.WeakKeyDictionary()
 
 
 def runner_of(model: Any) -> Runner:
     return _runners.get(model) or _runners.setdefault(model, Runner())
 
 
-@contextmanager
-def _outliving() -> Iterator[None]:
-    """The state outlives the call, so it must not be made of inference tensors."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
+def _forget(runner: "weakref.ref[Runner]", _: object) -> None:
+    if (living := runner()) is not None:
+        living.engines = None
+
+
+def _padded_batch(batch: int) -> int:
+    return min(1 << (batch - 1).bit_length(), ceil_div(batch, _BATCH_STEP) * _BATCH_STEP)

@@ -1,32 +1,35 @@
 """`generate` as a user calls it: on the CPU through transformers, on the GPU by the fast path."""
 
+import copy
 import gc
 import json
 import warnings
 import weakref
+from collections import Counter
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import transformers
-from tiny_decoders import make_engine, tiny_model
+from tiny_decoders import make_engine, tiny_model, tiny_tokenizer
 
 import bitlinear
 from bitlinear.backends.decoder import Sampling, Sequences, Unsupported
 from bitlinear.backends.torch_decoder import TorchOps
 from bitlinear.cli import main
-from bitlinear.decoding import SlowGenerationWarning, description, inspection, loop
+from bitlinear.decoding import SlowGenerationWarning, description, engine, inspection, loop
 from bitlinear.decoding.request import Request
 from bitlinear.decoding.runner import runner_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*needs a CUDA device", "ignore:.*ruin")
+pytestmark = pytest.mark.filterwarnings("ignore:.*ruin")
 
 
 @pytest.fixture
 def model(device):
     model = tiny_model("llama", device)
     with warnings.catch_warnings():
-        if device.type == "cuda":
-            warnings.simplefilter("error", SlowGenerationWarning)
+        warnings.simplefilter("error", SlowGenerationWarning)
         yield model
 
 
@@ -37,6 +40,11 @@ def greedy(model, prompt, count):
     for _ in range(count):
         ids.append(int(model(torch.tensor([ids], device=model.device)).logits[0, -1].argmax()))
     return ids[len(prompt) :]
+
+
+def engine_of(model):
+    (engine,) = runner_of(model).engines.by_batch.values()
+    return engine
 
 
 class Recorder(list):
@@ -129,11 +137,125 @@ def test_samples_follow_transformers_distribution(device, settings):
         ([[1]], {"top_p": 0}, "top_p"),
         ([[1]], {"top_k": 1.5}, "top_k"),
         ([[1]], {"max_new_tokens": -1}, "max_new_tokens"),
+        ([[1]], {"max_new_tokens": True}, "max_new_tokens"),
+        ([[1, 2]], {"max_length": 2}, "no room"),
+        ([[1]], {"eos_token_id": "</s>"}, "eos_token_id"),
+        ([[1]], {"eos_token_id": [2.5]}, "eos_token_id"),
+        ([[1]], {"pad_token_id": "0"}, "pad_token_id"),
+        ([[1]], {"temperature": "0.7"}, "temperature"),
+        ([[1]], {"do_sample": "no"}, "do_sample"),
+        ([[1]], {"seed": 0.5}, "seed"),
+        ([[1]], {"min_p": 2}, "min_p"),
+        ([[1]], {"repetition_penalty": 0}, "repetition_penalty"),
+        ([[1]], {"presence_penalty": float("nan")}, "presence_penalty"),
+        ([[1]], {"attention_mask": [[1]]}, "attention_mask"),
+        ([[1]], {"streamer": print}, "streamer"),
+        ([[1]], {"generation_config": {"top_k": 1}}, "GenerationConfig"),
+        ([[1]], {"temprature": 1}, "temprature"),
     ],
 )
 def test_bad_requests_are_refused_up_front(ids, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         bitlinear.generate(tiny_model("qwen2"), torch.tensor(ids), **options)
+
+
+def test_numpy_numbers_are_numbers(model):
+    prompt = torch.tensor([[5, 17]])
+    ours = {"top_k": 3, "seed": 4, "eos_token_id": [7, 8], "pad_token_id": 0, "temperature": 0.5}
+    theirs = {name: np.array(value)[()] for name, value in ours.items()}
+    expected = bitlinear.generate(model, prompt, 6, **ours)
+    assert torch.equal(bitlinear.generate(model, prompt, np.int64(6), **theirs), expected)
+
+
+def test_manual_seed_repeats_from_the_first_call(model):
+    samples = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        samples.append(bitlinear.generate(model, torch.tensor([[5, 17]]), 16, temperature=1.0))
+    assert torch.equal(*samples)
+
+
+def test_a_generation_config_counts_after_arguments_and_before_the_models(model):
+    prompt, config = torch.tensor([[5, 17]]), transformers.GenerationConfig
+    run, expected = partial(bitlinear.generate, model, prompt), greedy(model, [5, 17], 9)
+    assert run(generation_config=config(max_new_tokens=4))[0, 2:].tolist() == expected[:4]
+    assert run(generation_config=config(max_length=5))[0, 2:].tolist() == expected[:3]
+    assert run(max_length=7)[0, 2:].tolist() == expected[:5]
+    assert run(128, generation_config=config(max_new_tokens=4)).shape == (1, 130)
+    ending = config(eos_token_id=expected[2], max_new_tokens=9)
+    assert run(generation_config=ending).shape == (1, 3 + expected.index(expected[2]))
+    assert run(generation_config=ending, eos_token_id=None)[0, 2:].tolist() == expected
+
+    model.generation_config.update(do_sample=True, top_k=5, top_p=0.9)
+    sampled = run(9, seed=1, temperature=3.0, top_k=5, top_p=0.9)
+    assert sampled[0, 2:].tolist() != expected == run(9)[0, 2:].tolist()
+    hot = config(do_sample=True, temperature=3.0)
+    assert torch.equal(run(9, seed=1, generation_config=hot), sampled)
+    assert run(9, generation_config=hot, do_sample=False)[0, 2:].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("stated", "rope", "limit"),
+    [
+        (16, {"rope_type": "yarn", "original_max_position_embeddings": 16}, 64),
+        (64, {"rope_type": "yarn", "original_max_position_embeddings": 16}, 64),
+        (16, {"rope_type": "linear"}, 64),
+    ],
+)
+def test_rope_scaling_extends_the_context(device, stated, rope, limit):
+    rope = rope | {"rope_theta": 1e4, "factor": 4.0}
+    model = tiny_model("qwen2", device, max_position_embeddings=stated, rope_parameters=rope)
+    prompt = torch.randint(200, (1, limit - 2))
+    assert bitlinear.generate(model, prompt, 2)[0, -2:].tolist() == greedy(
+        model, *prompt.tolist(), 2
+    )
+    with pytest.raises(ValueError, match=f"context limit is {limit}"):
+        bitlinear.generate(model, prompt, 3)
+
+
+@pytest.mark.parametrize("window", [0, 4])
+@pytest.mark.parametrize("route", [{}, {"no_repeat_ngram_size": 50}, {"min_new_tokens": 1}])
+def test_penalties_follow_their_definition(model, window, route):
+    prompt, ids = [5, 17, 5], [5, 17, 5]
+    for _ in range(12):
+        with torch.no_grad():
+            logits = model(torch.tensor([ids], device=model.device)).logits[0, -1]
+        first = max(len(ids) - window, 0) if window else 0
+        for token in set(ids[first:]):
+            logits[token] *= 0.5 if logits[token] < 0 else 2
+        for token, count in Counter(ids[max(first, 3) :]).items():
+            logits[token] -= -1.5 + 0.9 * count
+        ids.append(int(logits.argmax()))
+    penalties = {"repetition_penalty": 0.5, "presence_penalty": -1.5, "frequency_penalty": 0.9}
+    result = bitlinear.generate(
+        model, torch.tensor([prompt]), 12, penalty_window=window, **penalties, **route
+    )
+    assert result.tolist() == [ids]
+
+
+def test_room_grows_as_tokens_come(model, monkeypatch):
+    monkeypatch.setattr(loop, "_FIRST_ROOM", 2)
+    monkeypatch.setattr(engine, "_CAPACITY_STEP", 1)
+    expected = greedy(model, [5, 17], 11)
+    assert bitlinear.generate(model, torch.tensor([[5, 17]]), 11)[0, 2:].tolist() == expected
+
+
+def test_state_goes_with_the_model_or_its_weights(model):
+    model = copy.deepcopy(model)
+    gc.disable()
+    try:
+        bitlinear.generate(model, torch.tensor([[5, 17]]), 2)
+        state = weakref.ref(engine_of(model))
+        copy.deepcopy(model).to("meta"), model.float()
+        assert state() is not None
+        moved = copy.deepcopy(model)
+        bitlinear.generate(moved, torch.tensor([[5, 17]]), 2)
+        other = weakref.ref(engine_of(moved))
+        moved.to("meta")
+        del model
+        assert state() is None and other() is None
+    finally:
+        gc.enable()
 
 
 def test_other_models_go_through_transformers_and_say_so_once():
@@ -148,8 +270,8 @@ def test_other_models_go_through_transformers_and_say_so_once():
 
 def test_an_option_that_the_fast_path_lacks_is_honoured(device):
     model, prompt = tiny_model("llama", device), torch.tensor([[5, 17]], device=device)
-    model.generation_config.repetition_penalty = 5.0
-    with pytest.warns(SlowGenerationWarning, match="repetition_penalty"):
+    model.generation_config.num_beams = 3
+    with pytest.warns(SlowGenerationWarning, match="num_beams"):
         ids = bitlinear.generate(model, prompt, 20)
     assert torch.equal(ids, model.generate(prompt, max_new_tokens=20, do_sample=False))
 
@@ -183,14 +305,14 @@ def test_what_the_fast_path_would_get_wrong_is_recognised(spoil, reason):
 @torch.no_grad()
 def test_the_loop_on_emulated_kernels(emulated):
     model = tiny_model("llama")
-    engine = make_engine(model, emulated.gpu, 1)
+    state = make_engine(model, emulated.gpu, 1)
     prompt = torch.tensor([[5, 17, 120, 3, 9]])
     expected = greedy(model, prompt[0].tolist(), 5)
     request = Request(prompt, prompt > 0, 5, Sampling(), (expected[3],), 0, None)
-    assert loop.run(engine, request).tolist() == [expected[: expected.index(expected[3]) + 1]]
+    assert loop.run(state, request).tolist() == [expected[: expected.index(expected[3]) + 1]]
     model.model.norm.weight[7] = torch.nan
     with pytest.raises(FloatingPointError, match="new token 1 are NaN"):
-        loop.run(engine, request)
+        loop.run(state, request)
 
 
 @pytest.mark.gpu
@@ -198,12 +320,12 @@ def test_state_is_reused_follows_the_weights_and_dies_with_the_model():
     model, prompt = tiny_model("llama", "cuda"), torch.tensor([[5, 17]])
     with torch.inference_mode():
         bitlinear.generate(model, prompt, 4)
-    engine = weakref.ref(runner_of(model).engines[1])
+    state = weakref.ref(engine_of(model))
     model.model.layers[0].mlp.up_proj.scales.neg_()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda.synchronize()
         assert bitlinear.generate(model, prompt, 8)[0, 2:].tolist() == greedy(model, [5, 17], 8)
-    assert runner_of(model).engines[1] is engine()
+    assert engine_of(model) is state()
 
     model.model.layers[1] = tiny_model("llama", "cuda").model.layers[1]
     assert bitlinear.generate(model, prompt, 8)[0, 2:].tolist() == greedy(model, [5, 17], 8)
@@ -213,18 +335,14 @@ def test_state_is_reused_follows_the_weights_and_dies_with_the_model():
             model, ids[0].tolist(), 3
         )
     assert bitlinear.generate(model, prompt, 1022).shape == (1, 1024)
-    engine = weakref.ref(runner_of(model).engines[1])
+    state = weakref.ref(engine_of(model))
     del model
     gc.collect()
-    assert engine() is None
+    assert state() is None
 
 
 def test_the_command_applies_the_chat_template(tmp_path, capsys, device):
-    from tokenizers import Tokenizer, models, pre_tokenizers
-
-    words = Tokenizer(models.WordLevel({f"w{index}": index for index in range(200)}, "w0"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words)
+    tokenizer = tiny_tokenizer()
     tokenizer.chat_template = "{% for m in messages %}w1 {{ m.content }} {% endfor %}w2"
     model = tiny_model("llama")
     bitlinear.save(model, tmp_path / "model", tokenizer)

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 import bitlinear
 from bitlinear.backends.cuda.decoder import CudaOps
@@ -147,3 +148,11 @@ def in_float32(model):
         if isinstance(module, bitlinear.BitLinear):
             module.backend = "fallback"
     return wide
+
+
+def tiny_tokenizer():
+    # transformers matches stop strings only with a tokenizer that knows "abcdef".
+    vocabulary = {f"w{index}": index for index in range(200)} | {"abcdef": 200}
+    words = Tokenizer(models.WordLevel(vocabulary, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words)

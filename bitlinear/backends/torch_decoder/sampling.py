@@ -57,7 +57,8 @@ class TorchSampler:
         """What transformers' processors make of the logits."""
         sampling, scores = self.sampling, logits.float()
         if self._penalizes:
-            scores = self._penalized(scores)
+            end = self.prompt_width + self.count
+            scores = penalized(scores, self.history, self.prompt_width, end, sampling)
         if sampling.bans:
             scores = scores.masked_fill(self.count < self.banned_until, -torch.inf)
         if not sampling.temperature:
@@ -81,18 +82,24 @@ class TorchSampler:
         additive = sampling.presence_penalty or sampling.frequency_penalty
         return bool(additive or sampling.repetition_penalty != 1)
 
-    def _penalized(self, scores: torch.Tensor) -> torch.Tensor:
-        sampling, history = self.sampling, self.history
-        places = torch.arange(history.shape[1], device=history.device)
-        end = self.prompt_width + self.count
-        seen = (places < end) & (history >= 0)
-        if sampling.penalty_window:
-            seen &= places >= end - sampling.penalty_window
-        anywhere, new = (
-            torch.zeros_like(scores).scatter_add_(1, history.clamp(min=0), which.float())
-            for which in (seen, seen & (places >= self.prompt_width))
-        )
-        factor = sampling.repetition_penalty
-        lowered = torch.where(scores < 0, scores * factor, scores / factor)
-        scores = lowered.where(anywhere > 0, scores)
-        return scores - sampling.frequency_penalty * new - sampling.presence_penalty * new.sign()
+
+def penalized(
+    scores: torch.Tensor,
+    history: torch.Tensor,
+    prompt_width: torch.Tensor | int,
+    end: torch.Tensor | int,
+    sampling: Sampling,
+) -> torch.Tensor:
+    """`history[:, :end]` holds the prompts, padded with -1, and then the new tokens."""
+    places = torch.arange(history.shape[1], device=history.device)
+    seen = (places < end) & (history >= 0)
+    if sampling.penalty_window:
+        seen &= places >= end - sampling.penalty_window
+    anywhere, new = (
+        torch.zeros_like(scores).scatter_add_(1, history.clamp(min=0), which.to(scores.dtype))
+        for which in (seen, seen & (places >= prompt_width))
+    )
+    factor = sampling.repetition_penalty
+    lowered = torch.where(scores < 0, scores * factor, scores / factor)
+    scores = lowered.where(anywhere > 0, scores)
+    return scores - sampling.frequency_penalty * new - sampling.presence_penalty * new.sign()
