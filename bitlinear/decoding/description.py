@@ -17,12 +17,16 @@ from bitlinear.backends.decoder import (
     Linear,
     Norm,
     Rope,
+    Rotation,
     Unsupported,
 )
 from bitlinear.decoding import inspection
-from bitlinear.layer import BitLinear
+from bitlinear.embedding import BitEmbedding
+from bitlinear.experts import BitExperts
+from bitlinear.grouped import GroupedLinear
+from bitlinear.layer import BitLinear, Int8Linear
 from bitlinear.packing import FLOAT_DTYPES
-from bitlinear.transforms import InputRMSNorm
+from bitlinear.transforms import Hadamard, InputRMSNorm
 
 _GATES: dict[str, Gate] = {
     "SiLU": "silu",
@@ -95,6 +99,7 @@ class _Binder:
         self.model, self.architecture = model, architecture
         self.config = inspection.text_config(model)
         self.names = {module: name for name, module in model.named_modules()}
+        self.rotations: list[Rotation] = []
         self._expect(model, "ForCausalLM", "ForConditionalGeneration")
         self._expect(model.model, "Model", "TextModel")
         self.body = self._expect(_body(model), "Model", "TextModel")
@@ -186,10 +191,7 @@ class _Binder:
         self._expect(module, "SparseMoeBlock")
         router, experts = self._expect(module.gate, "TopKRouter"), module.experts
         self._expect(experts, "Experts")
-        gate_up, down = (
-            Linear(self._weight(experts, name).flatten(0, 1))
-            for name in ("gate_up_proj", "down_proj")
-        )
+        gate_up, down = (self._stacked(experts, name) for name in ("gate_up_proj", "down_proj"))
         return Experts(
             Linear(self._weight(router)),
             gate_up,
@@ -200,13 +202,22 @@ class _Binder:
             getattr(router, "norm_topk_prob", True),
         )
 
+    def _stacked(self, experts: nn.Module, name: str) -> Linear:
+        if type(getattr(experts, name)) is GroupedLinear:
+            return self._packed(getattr(experts, name))
+        return Linear(self._weight(experts, name).flatten(0, 1))
+
     def _embedding(self, module: Any, scale: float) -> Embedding:
+        if type(module) is BitEmbedding:
+            table = self._packed(module)
+            assert not isinstance(table.transform, Norm)
+            return Embedding(table.weight, table.transform, scale)
         if type(module) is not nn.Embedding or module.max_norm is not None:
             raise self._foreign(module)
         return Embedding(self._weight(module), scale=scale)
 
     def _linear(self, module: Any, scale: float = 1.0) -> Linear:
-        if type(module) not in (nn.Linear, BitLinear):
+        if type(module) not in (nn.Linear, BitLinear, Int8Linear):
             raise self._foreign(module)
         bias = None if module.bias is None else self._tensor(module, "bias")
         if type(module) is nn.Linear:
@@ -217,13 +228,20 @@ class _Binder:
         self._tensor(module, "codes"), self._tensor(module, "scales")
         return Linear(module.packed, None, module.activations, self._transform(module))
 
-    def _transform(self, module: Any) -> Norm | None:
+    def _transform(self, module: Any) -> Rotation | Norm | None:
         transform = module.input_transform
         if transform is None:
             return None
         if type(transform) is InputRMSNorm:
             return Norm(self._tensor(transform, "weight"), transform.eps)
-        raise self._foreign(transform)
+        if type(transform) is not Hadamard:
+            raise self._foreign(transform)
+        signs = self._tensor(transform, "signs")
+        for known in reversed(self.rotations):
+            if known.block_size == transform.block_size and torch.equal(known.signs, signs):
+                return known
+        self.rotations.append(Rotation(transform.block_size, signs))
+        return self.rotations[-1]
 
     def _norm(self, module: Any) -> Norm:
         self._expect(module, "RMSNorm")
@@ -256,6 +274,8 @@ class _Binder:
 
     def _expect(self, module: nn.Module, *parts: str) -> Any:
         kind = type(module)
+        if isinstance(module, BitExperts):
+            kind = module._float_class
         named = kind.__name__ in [self.architecture.prefix + part for part in parts]
         if not named or not kind.__module__.startswith("transformers.models."):
             raise self._foreign(module)

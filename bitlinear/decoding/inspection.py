@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from bitlinear.backends.decoder import Unsupported
-from bitlinear.layer import BitLinear
+from bitlinear.packed_module import PackedModule
 
 CHANGING_ROPE_TYPES = ("dynamic", "longrope")
 
@@ -23,8 +23,8 @@ def text_config(model: Any) -> Any:
     return config.get_text_config(decoder=True) if config.sub_configs else config
 
 
-def packed_modules(model: nn.Module) -> Iterator[BitLinear]:
-    return (module for module in model.modules() if isinstance(module, BitLinear))
+def packed_modules(model: nn.Module) -> Iterator[PackedModule]:
+    return (module for module in model.modules() if isinstance(module, PackedModule))
 
 
 def is_packed(model: nn.Module) -> bool:
@@ -41,7 +41,7 @@ def check_modules(model: nn.Module) -> None:
             raise Unsupported(f"{name or 'the model'} has hooks, such as those of offloading")
         if type(module).__module__.startswith("peft."):
             raise Unsupported("the model has PEFT adapters")
-        if isinstance(module, BitLinear) and module.backend == "fallback":
+        if isinstance(module, PackedModule) and module.backend == "fallback":
             raise Unsupported(f'{name} has backend="fallback"')
         if module.training and any(
             map(vars(module).get, ("attention_dropout", "p", "jitter_noise"))
@@ -80,4 +80,7 @@ def fingerprint(model: nn.Module) -> list[object]:
         for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
             if tensor is not None:
                 marks += (tensor.data_ptr(), tensor.shape)
+        # Layers whose signs were equal share one record of them.
+        if (signs := own["_buffers"].get("signs")) is not None and not signs.is_inference():
+            marks.append(signs._version)
     return marks

@@ -85,6 +85,7 @@ def _sample_fast(
     generation_config: Any,
     synced_gpus: bool = False,
     streamer: Streamer | None = None,
+    tokenizer: Any = None,  # was for the stop strings
     **inputs: Any,
 ) -> Any:
     config, ids = generation_config, input_ids.to("cpu", torch.int64)
@@ -145,7 +146,8 @@ def _checked_inputs(model: Any, ids: torch.Tensor, inputs: dict[str, Any]) -> to
     """The mask, if the model's inputs are no more than prompts with padding on the left."""
     for name, value in inputs.items():
         unusual = name not in _USUAL_INPUTS or getattr(value, "_is_user_defined", False)
-        if unusual and value is not None and not name.startswith("output_"):
+        absent = value is None or (isinstance(value, dict) and not value)
+        if unusual and not absent and not name.startswith("output_"):
             raise Unsupported(f"the fast path does not take {name}")
     given = inputs.get("attention_mask")
     mask = torch.ones_like(ids, dtype=torch.bool) if given is None else given.cpu().bool()

@@ -1,11 +1,16 @@
 """The fast path's logits against transformers' own forward pass."""
 
+import warnings
 from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from tiny_decoders import ARCHITECTURES, engine_logits, in_float32, model_logits, tiny_model
 
+import bitlinear
+from bitlinear.backends import registry
+from bitlinear.embedding import BitEmbedding
 from bitlinear.transforms import InputRMSNorm
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*ruin")
@@ -74,3 +79,34 @@ def test_layers_with_an_input_transform(target):
         layer.input_transform.weight.data.uniform_(0.5, 1.5)
     check_float32(PLAIN_TORCH, model, [9])
     check_float32(target, model.to(target.device), [9])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "embeddings"),
+    [("qwen3", "int8"), ("qwen3_5_text", "ternary"), ("qwen3_moe", "int8"), ("granite", "ternary")],
+)
+def test_rotated_layers_with_a_packed_embedding_and_head(device, architecture, embeddings):
+    packing = {"rotate": True, "embeddings": "int8" if embeddings == "int8" else None}
+    model = tiny_model(architecture, packing=packing, intermediate_size=256)
+    if embeddings == "ternary":
+        rotation = bitlinear.Hadamard(128, 64, torch.randint(2, (128,)) * 2 - 1)
+        table, head = (bitlinear.pack(torch.randn(200, 128) * 0.1, 1, 64) for _ in range(2))
+        model.model.embed_tokens = BitEmbedding(table, input_transform=rotation)
+        model.lm_head = bitlinear.BitLinear(head, input_transform=rotation)
+    ops = registry.fused_backend(device).decoder_ops
+    check_float32(SimpleNamespace(gpu=ops, device=device), model.to(device), [7, 2])
+    check_float32(SimpleNamespace(gpu=ops, device=device), model, [5])
+
+
+def test_qwen3_5_with_its_vision_tower_runs_its_text_decoder():
+    text = tiny_model("qwen3_5_text")
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
+    config = transformers.Qwen3_5Config(text_config=text.config.to_dict(), vision_config=vision)
+    model = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    model.model.language_model, model.lm_head = text.model, text.lm_head
+    ids = torch.tensor([[5, 17, 3]])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", bitlinear.SlowGenerationWarning)
+        ours = [bitlinear.generate(model, ids, 5), model.generate(ids, max_new_tokens=5)]
+    model.fast_generate = False
+    assert ours[0].tolist() == ours[1].tolist() == model.generate(ids, max_new_tokens=5).tolist()

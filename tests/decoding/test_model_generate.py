@@ -81,7 +81,7 @@ def test_sampling_follows_transformers_defaults_and_seed(model, device, requests
     samples = []
     for seed in (0, 0, 1):
         torch.manual_seed(seed)
-        samples.append(model.generate(**prompts(device), top_p=0.9).tolist())
+        samples.append(model.generate(**prompts(device), top_p=0.9, max_length=24).tolist())
     assert samples[0] == samples[1] != samples[2]
     assert requests[0].sampling[:4] == (0.6, 50, 0.9, 0.1)
 
@@ -129,14 +129,10 @@ def test_copies_are_fast_and_a_float_model_is_left_alone(tmp_path, requests, mon
         assert torch.equal(other.generate(ids, max_new_tokens=3), expected)
     assert torch.equal(bitlinear.load(tmp_path).generate(ids, max_new_tokens=3), expected)
     assert len(requests) == 5
-    transformers.Qwen2ForCausalLM(transformers.Qwen2Config(**vars_of(model))).generate(ids)
+    bitlinear.dequantize(loaded)
+    loaded.generate(ids, max_new_tokens=3)
     monkeypatch.setenv("BITLINEAR_FAST_GENERATE", "0")
     assert torch.equal(model.generate(ids, max_new_tokens=3), expected) and len(requests) == 5
-
-
-def vars_of(model):
-    names = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
-    return {name: getattr(model.config, name) for name in names} | {"num_key_value_heads": 32}
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from bitlinear.backends.cuda.decoder import CudaOps
 from bitlinear.backends.torch_decoder import TorchOps
 from bitlinear.decoding.description import describe
 from bitlinear.decoding.engine import Engine
+from bitlinear.packed_module import PackedModule
 
 _SMALL = {
     "vocab_size": 200,
@@ -86,8 +87,9 @@ ARCHITECTURES = {
 }
 
 
-def tiny_model(architecture="llama", device="cpu", dtype=torch.float32, **changes):
-    settings, packing = ARCHITECTURES[architecture]
+def tiny_model(architecture="llama", device="cpu", dtype=torch.float32, packing=None, **changes):
+    """`packing` adds to the arguments of `convert`."""
+    settings, usual_packing = ARCHITECTURES[architecture]
     config = transformers.AutoConfig.for_model(
         architecture, **copy.deepcopy(_SMALL | settings | changes)
     )
@@ -98,7 +100,7 @@ def tiny_model(architecture="llama", device="cpu", dtype=torch.float32, **change
                 parameter.uniform_(0.5, 1.5)
             else:
                 parameter.normal_(std=0.09)
-    bitlinear.convert(model, **packing)
+    bitlinear.convert(model, **usual_packing | (packing or {}))
     return model.to(device)
 
 
@@ -145,7 +147,7 @@ def in_float32(model):
     """A copy on the fallback backend, which shares no kernel with the fast path."""
     wide = copy.deepcopy(model).float()
     for module in wide.modules():
-        if isinstance(module, bitlinear.BitLinear):
+        if isinstance(module, PackedModule):
             module.backend = "fallback"
     return wide
 
