@@ -239,6 +239,9 @@ class DecoderOps(Protocol):
 
     def sampler(self, sequences: Sequences, vocabulary: int) -> Sampler: ...
 
+    def compile_ahead(self, works: Sequence[Callable[[], object]]) -> None:
+        """Make ready, all at once, what is about to be captured. Each may run as a trial."""
+
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
         """What repeats `work` on the same tensors.
 

@@ -16,7 +16,7 @@ EndTokens = int | Sequence[int] | Literal["model"] | None
 # Our sampler's settings that transformers' generation configs lack.
 OWN_PENALTIES = ("presence_penalty", "frequency_penalty", "penalty_window")
 # What transformers samples with where no generation config says otherwise.
-_TRANSFORMERS_SAMPLING = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
+USUAL_SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
 _BOOKKEEPING = ("transformers_version", "_from_model_config", "_commit_hash")
 
 
@@ -35,16 +35,16 @@ def settings_of(config: Any) -> dict[str, Any]:
 
 def with_config(given: dict[str, Any], config: Any, defaults: Mapping[str, Any]) -> dict[str, Any]:
     """In transformers' order: arguments, the config that was passed, the model's `defaults`."""
-    if given.keys() & {"temperature", "top_k", "top_p"}:
+    if given.keys() & USUAL_SAMPLING.keys():
         given = {"do_sample": True} | given
-    sampling = {name: defaults.get(name, value) for name, value in _TRANSFORMERS_SAMPLING.items()}
-    length = {name: defaults[name] for name in ("max_new_tokens", "max_length") if name in defaults}
+    lengths = ("max_new_tokens", "max_length")
+    merged = USUAL_SAMPLING | {"do_sample": False}
+    merged |= {name: defaults[name] for name in (*merged, *lengths) if name in defaults}
     for settings in (settings_of(config), given):
-        if settings.keys() & {"max_new_tokens", "max_length"}:
-            length = {}
-        length |= {k: settings[k] for k in ("max_new_tokens", "max_length") if k in settings}
-        sampling |= settings
-    return {k: v for k, v in sampling.items() if k not in ("max_new_tokens", "max_length")} | length
+        if settings.keys() & lengths:  # either replaces both
+            merged = {name: value for name, value in merged.items() if name not in lengths}
+        merged |= settings
+    return merged
 
 
 def checked_prompts(
@@ -89,8 +89,8 @@ def take_new_tokens(settings: dict[str, Any], width: int, default: int) -> int:
 
 
 def take_sampling(settings: dict[str, Any], defaults: Mapping[str, Any]) -> Sampling:
-    """Of the model's `defaults`, those count that no argument of the release replaced."""
-    asked = bool(settings.keys() & {"temperature", "top_k", "top_p"})
+    """Of the model's `defaults`, only min-p and the repetition penalty count."""
+    asked = bool(settings.keys() & USUAL_SAMPLING.keys())
     do_sample, seed = settings.pop("do_sample", asked), settings.pop("seed", None)
     if do_sample not in (False, True):
         raise TypeError(f"do_sample must be True or False, got {do_sample!r}")
@@ -175,4 +175,4 @@ def _scalar(value: Any) -> Any:
 
 
 class WrongType(TypeError, ValueError):
-    """Callers of the release catch a ValueError for `top_k=1.5`."""
+    """Either may be expected of `top_k=1.5`."""

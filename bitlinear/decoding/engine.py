@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
-from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -18,7 +17,7 @@ _CAPACITY_STEP = 512
 # The rows of a chunk of the prompts. Its activations take memory in proportion.
 _MOST_EAGER_ROWS = 512
 _MOST_CAPTURED_ROWS = 2048
-_LEAST_CAPTURED_ROWS = 64
+_CAPTURED_WIDTHS = 6  # each half of the one before
 
 
 class Snapshot(NamedTuple):
@@ -64,11 +63,17 @@ class Engine:
         self, key: tuple[bool, Hashable], position: int
     ) -> Callable[[], torch.Tensor | None]:
         if key not in self._steps:
-            if self._captures:
-                self.sequences.positions.fill_(position)
             this = weakref.proxy(self)  # a cycle would keep the weights until the next collection
             finish = Engine.sample if key[0] else Engine.logits
-            self._steps[key] = self.ops.capture(lambda: finish(this, this.step()))
+
+            def work() -> torch.Tensor | None:
+                return finish(this, this.step())
+
+            if self._captures:
+                self.sequences.positions.fill_(position)
+                self._capture_chunks(work)
+                self.sequences.positions.fill_(position)
+            self._steps[key] = self.ops.capture(work)
         return self._steps[key]
 
     def read(self, request: Request) -> Prologue:
@@ -84,11 +89,13 @@ class Engine:
                 start = lasting
             self._snapshot = Snapshot(start, [tensor.clone() for tensor in self._recurrent()])
         self.prefill(prompts, lengths, start)
+        if request.lasting is not None:
+            self._held = prompts[0].tolist()
         return self.after_prompts()
 
     def finish(self, request: Request, new: torch.Tensor) -> None:
         if request.lasting is not None:
-            self._held = request.input_ids[0].tolist() + new[0, :-1].tolist()
+            self._held += new[0, :-1].tolist()
 
     def prefill(self, prompts: torch.Tensor, lengths: torch.Tensor, start: int = 0) -> None:
         """Read `prompts [batch, width]` from position `start` on. They are padded on the right."""
@@ -119,8 +126,7 @@ class Engine:
 
     def _resume(self, held: list[int], prompt: list[int]) -> int:
         """Go back to as long a start of the prompt as the state allows, and return its length."""
-        pairs = zip(held, prompt[:-1], strict=False)
-        common = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        common = common_length(held, prompt[:-1])
         if not self._recurrent():
             return common
         if not 0 < self._snapshot.length <= common:
@@ -141,14 +147,23 @@ class Engine:
         if not self._captures:
             self._chunk(numbers.to(self.decoder.device))
             return
-        if width not in self._chunks:
-            # With lengths of 0 the trial leaves the state as it is.
-            idle = torch.zeros_like(numbers, device=self.decoder.device)
-            idle[: self.batch] = 1
-            self._chunks[width] = idle, self.ops.capture(partial(self._chunk, idle))
+        self._capture_chunks()
         inputs, replay = self._chunks[width]
         inputs.copy_(numbers, non_blocking=True)
         replay()
+
+    def _capture_chunks(self, *coming: Callable[[], object]) -> None:
+        """All widths at once, so that no later prompt waits. The narrow reuse the wide's memory."""
+        if self._chunks:
+            return
+        inputs = {}
+        for width in _captured_widths(self.batch):
+            # With lengths of 0 a trial leaves the state as it is.
+            inputs[width] = self.sequences.tokens.new_zeros(self.batch * (2 + width))
+            inputs[width][: self.batch] = 1
+        works = {width: partial(self._chunk, numbers) for width, numbers in inputs.items()}
+        self.ops.compile_ahead([*works.values(), *coming])
+        self._chunks = {width: (inputs[width], self.ops.capture(works[width])) for width in works}
 
     def _chunk(self, numbers: torch.Tensor) -> None:
         starts, lengths, tokens = numbers.tensor_split([self.batch, 2 * self.batch])
@@ -178,12 +193,23 @@ class Engine:
         return Prologue(residual, self.decoder.final_norm, pending=pending)
 
 
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens the two start with alike."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+def _captured_widths(batch: int) -> list[int]:
+    """Powers of two, the widest first."""
+    widest = 1 << max(_MOST_CAPTURED_ROWS // batch, 1).bit_length() - 1
+    return [widest >> half for half in range(_CAPTURED_WIDTHS) if widest >> half]
+
+
 def _chunk_widths(length: int, batch: int, captured: bool) -> Iterator[int]:
-    """Captured chunks come in a few widths, all powers of two."""
+    widths = _captured_widths(batch)
     while length > 0:
         if captured:
-            widest = 1 << max(_MOST_CAPTURED_ROWS // batch, 1).bit_length() - 1
-            width = min(1 << (max(length, _LEAST_CAPTURED_ROWS // batch) - 1).bit_length(), widest)
+            width = min((each for each in widths if each >= length), default=widths[0])
             # From here on a chunk's time follows its rows, so two beat one with much padding.
             if width * batch > 512 and 4 * length <= 3 * width:
                 width //= 2

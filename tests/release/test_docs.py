@@ -18,7 +18,7 @@ from bitlinear.cli import main
 transformers = pytest.importorskip("transformers")
 tiny_models = pytest.importorskip("tiny_models")
 
-pytestmark = pytest.mark.filterwarnings("ignore:bitlinear.generate is using", "ignore:.*ruin")
+pytestmark = pytest.mark.filterwarnings("ignore::bitlinear.SlowGenerationWarning", "ignore:.*ruin")
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
 TEXT = "".join(f"Line {n} of a text.\n" for n in range(900))

@@ -72,5 +72,8 @@ class TorchOps:
     def sampler(self, sequences: Sequences, vocabulary: int) -> Sampler:
         return TorchSampler(self, sequences, vocabulary)
 
+    def compile_ahead(self, works: Sequence[Callable[[], object]]) -> None:
+        pass
+
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
         return work
