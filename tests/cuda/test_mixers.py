@@ -73,7 +73,9 @@ def check(target, dtype, spec, widths, script):
         )
         real = (torch.arange(width, device=target.device) < lengths[:, None]).flatten()
         errors = (out - expected)[real].norm(dim=1) / expected[real].norm(dim=1)
-        assert errors.max() < TOLERANCES[dtype], (turn, positions, errors)
+        # Where the delta rule's output nearly cancels, its norm magnifies the rounding of q and k.
+        assert errors.max() < TOLERANCES[dtype] * (1 if attends else 8), (turn, errors.max())
+        assert errors.median() < TOLERANCES[dtype] / 2, (turn, errors.median())
         assert out.isfinite().all()
         positions += lengths
 

@@ -19,7 +19,12 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 KERNELS = _PACKAGE / "kernels" if (_PACKAGE / "kernels").is_dir() else _PACKAGE.parent / "kernels"
 
 # The suppressed warnings are about code that a variant's constants leave unused.
-_OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--diag-suppress=128,177,179,186,550")
+_OPTIONS = (
+    "--std=c++17",
+    "--ptxas-options=-v",
+    "--diag-suppress=128,177,179,186,550",
+    "--device-as-default-execution-space",  # or NVRTC 13.0 takes generic lambdas for host code
+)
 _INCLUDE = re.compile(rb'^#include "(.+)"', re.MULTILINE)
 
 
