@@ -14,7 +14,7 @@ from bitlinear.int8 import Int8Tensor, Matrix, packed_matrix
 from bitlinear.offloading import offload_packed_weight
 from bitlinear.record import Kind, LayerRecord, check_choice
 from bitlinear.transforms import Hadamard, InputTransform
-from bitlinear.weight_view import READ_ONLY, WeightView
+from bitlinear.weight_view import READ_ONLY, WeightView, compiled_view
 
 _alive: "WeakSet[PackedModule]" = WeakSet()
 
@@ -48,11 +48,6 @@ class PackedModule(nn.Module):
         if dtype is not None and not dtype.is_floating_point:
             raise TypeError(f"dtype must be a floating-point dtype, got {dtype}")
         self.out_features, self.in_features = packed.shape
-        if (
-            isinstance(input_transform, Hadamard)
-            and input_transform.in_features != self.in_features
-        ):
-            raise ValueError(f"{input_transform} does not fit {self.in_features} inputs")
         self._settings = Settings(self.in_features, packed.group_size, "float", "auto")
         self.activations, self.backend = activations, backend
         # Tensor objects of its own: sharing memory is not yet a tie.
@@ -121,8 +116,7 @@ class PackedModule(nn.Module):
     def weight(self) -> torch.Tensor:
         """A read-only float `[out, in]` view for parents that inspect or use a child's weight."""
         if torch.compiler.is_compiling():
-            # The compiler drops the unpacking when only the dtype or shape is read.
-            return self.dense_weight(self._dtype)
+            return compiled_view(self, self._dtype)
         view = WeightView(self, self._dtype)
         if self._tied or self.kind == "embedding":
             # transformers' `tie_weights` takes nothing but a Parameter.

@@ -122,10 +122,7 @@ class PackedTensor:
 
     def _sum_bases(self, dtype: torch.dtype) -> torch.Tensor:
         out_features, in_features = self.shape
-        data, groups = self.data, self.scales.shape[2]
-        if groups > 1:
-            # Whole groups let the scales broadcast instead of being repeated for every weight.
-            data = F.pad(data, (0, groups * int(self.group_size) // TRITS_PER_BYTE - data.shape[2]))
+        data, groups = in_whole_groups(self), self.scales.shape[2]
         grouped = (out_features, groups, data.shape[2] * TRITS_PER_BYTE // groups)
         scales = self.scales.to(dtype).unsqueeze(-1)
         dense = _decode(data[0], dtype).view(grouped).mul_(scales[0])
@@ -235,13 +232,31 @@ def separate_codes(data: torch.Tensor) -> torch.Tensor:
     return padded.unflatten(-1, (-1, TRITS_PER_BYTE)).movedim(-1, 0)
 
 
+def in_whole_groups(packed: PackedTensor) -> torch.Tensor:
+    """The codes, padded so that the scales broadcast instead of being repeated for every weight."""
+    data, groups = packed.data, packed.scales.shape[2]
+    short = groups > 1 and groups * int(packed.group_size) // TRITS_PER_BYTE - data.shape[2]
+    return F.pad(data, (0, short)) if short else data
+
+
+def trit_planes(data: torch.Tensor) -> torch.Tensor:
+    """Codes `[..., n]` -> int8 `[..., 4, n]`: every byte's first trit, its second, and so on.
+
+    Quicker than the inputs' own order, since each step runs along whole rows of bytes.
+    """
+    shifts = torch.arange(6, -1, -2, dtype=torch.uint8, device=data.device).unsqueeze(1)
+    return (data.unsqueeze(-2) << shifts).view(torch.int8).bitwise_and_(-64).sign_()
+
+
+def byte_table(device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    """`[256, 4]`: the trits of every byte."""
+    # Built on the device, since a copy from the host would break CUDA graph capture.
+    return trit_planes(torch.arange(256, device=device).to(torch.uint8)).T.to(dtype).contiguous()
+
+
 def _decode(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Codes `[..., n]` -> trits `[..., 4 * n]`."""
-    # Built on the device, since a copy from the host would break CUDA graph capture.
-    byte = torch.arange(256, device=data.device).unsqueeze(1)
-    code = byte >> torch.arange(0, 8, 2, device=data.device)
-    table = ((code & 1) - (code >> 1 & 1)).to(dtype)
-    trits = table.index_select(0, data.flatten().int())
+    trits = byte_table(data.device, dtype).index_select(0, data.flatten().int())
     return trits.view(*data.shape[:-1], data.shape[-1] * TRITS_PER_BYTE)
 
 

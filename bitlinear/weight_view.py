@@ -11,6 +11,11 @@ aten = torch.ops.aten
 READ_ONLY = "a packed weight is read-only: pack the new values, or call bitlinear.dequantize first"
 
 _PRODUCTS = (aten.mm.default, aten.addmm.default, aten.matmul.default)
+_MATMULS = (torch.matmul, torch.mm, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.Tensor.mm)
+_ADDMMS = (torch.addmm, torch.Tensor.addmm)
+_CASTS = tuple(
+    getattr(torch.Tensor, name) for name in ("to", "type_as", "float", "half", "bfloat16", "detach")
+)
 # These bypass the dispatcher and read a tensor's memory.
 _NEEDS_STORAGE = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
 
@@ -123,6 +128,68 @@ class _WeightPart(_ReadOnly):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.unpacked)
+
+
+class _CompiledView(torch.Tensor):
+    """WeightView for torch.compile, which cannot trace a tensor that has no storage.
+
+    It holds the dense weight, whose unpacking the compiler drops unless something reads values.
+    """
+
+    layer: Any
+    transposed: bool
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        first, second = (*args, None, None)[:2]
+        name = getattr(func, "__name__", "")
+        if isinstance(first, cls) and name.endswith("_") and not name.endswith("__"):
+            raise RuntimeError(READ_ONLY)
+        if func is F.linear:
+            weight = kwargs.get("weight", second)
+            if _is_compiled(weight, transposed=False) and not isinstance(first, cls):
+                return weight.layer.multiply(
+                    first, args[2] if len(args) > 2 else kwargs.get("bias")
+                )
+        elif func is F.embedding and _is_compiled(second, transposed=False):
+            if hasattr(second.layer, "look_up") and kwargs.get("max_norm") is None:
+                return second.layer.look_up(first)
+        elif func in _MATMULS and not kwargs:
+            if _is_compiled(second, transposed=True) and not isinstance(first, cls):
+                return second.layer.multiply(first, None)
+        elif func in _ADDMMS and not kwargs and _is_compiled(args[2], transposed=True):
+            return args[2].layer.multiply(second, None) + first
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+            if isinstance(first, cls) and _transposes(func, args[1:]):
+                return _as_compiled(result, first.layer, not first.transposed)
+            if isinstance(first, cls) and func in _CASTS and result.dtype == first.dtype:
+                return first if result.device == first.device else result
+        return result
+
+
+def compiled_view(layer: Viewable, dtype: torch.dtype) -> torch.Tensor:
+    dense = layer.dense_weight(dtype)
+    return _as_compiled(dense, layer, False) if torch.compiler.is_dynamo_compiling() else dense
+
+
+def _as_compiled(dense: torch.Tensor, layer: Viewable, transposed: bool) -> torch.Tensor:
+    view = dense.as_subclass(_CompiledView)
+    view.layer, view.transposed = layer, transposed
+    return view
+
+
+def _is_compiled(value: Any, transposed: bool) -> bool:
+    return isinstance(value, _CompiledView) and value.transposed == transposed
+
+
+def _transposes(func: Any, args: Any) -> bool:
+    if func in (torch.transpose, torch.Tensor.transpose):
+        return len(args) == 2 and args[0] % 2 != args[1] % 2
+    return func in (torch.t, torch.Tensor.t, torch.Tensor.T.__get__, torch.Tensor.mT.__get__)
 
 
 def _view(func: Any, source: _ReadOnly, args: Any, kwargs: dict[str, Any]) -> Any:

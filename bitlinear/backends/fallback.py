@@ -4,16 +4,26 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from bitlinear.backends.base import INT8_FLOOR, INT8_LIMIT, Problem, Product
 from bitlinear.int8 import Matrix
-from bitlinear.packing import row_slices
+from bitlinear.packing import (
+    TRITS_PER_BYTE,
+    PackedTensor,
+    byte_table,
+    in_whole_groups,
+    row_slices,
+    trit_planes,
+)
 
-# Values in a slice of the weight, and in a slice of the input or output. Scratch memory is a small
-# multiple of these, whatever the size of the layer.
-_WEIGHT_ELEMENTS = 1 << 21
+# Scratch memory is a small multiple of these, whatever the size of the layer. A slice of the weight
+# should stay in a CPU's cache, and keep a GPU busy for longer than its launches take.
+_CPU_SLICE_BYTES = 1 << 22
+_SLICE_BYTES = 1 << 25
 _ACTIVATION_ELEMENTS = 1 << 23
 
 
@@ -37,21 +47,78 @@ def _product(
 def multiply(
     x: torch.Tensor, packed: Matrix, bias: torch.Tensor | None, int8: bool, out: torch.Tensor
 ) -> None:
-    """`out = x @ W.T + bias` for 2-D `x`, computed in float32, or float64 if `out` is."""
+    """`out = x @ W.T + bias` for 2-D `x`, summed in float32, or float64 if `out` is."""
     wide = torch.promote_types(out.dtype, torch.float32)
+    by_table = len(x) == 1 and isinstance(packed, PackedTensor)
+    dtype = wide if by_table else _operand_dtype(out, packed)
     out_features, in_features = packed.shape
-    widest = max(in_features, min(out_features, _WEIGHT_ELEMENTS // in_features))
+    # A table lookup has one temporary value for every four weights.
+    elements = _weight_elements(x.device, dtype) * (TRITS_PER_BYTE if by_table else 1)
+    widest = max(in_features, min(out_features, elements // in_features))
     with without_autocast(x.device):
         for tokens in row_slices(len(x), widest, _ACTIVATION_ELEMENTS):
-            values, factor = quantize(x[tokens]) if int8 else (x[tokens], None)
-            values = values.to(wide)
-            for features in row_slices(packed.shape[0], packed.shape[1], _WEIGHT_ELEMENTS):
-                result = values @ packed.rows(features).unpack(wide).T
-                if factor is not None:
-                    result /= factor
-                if bias is not None:
-                    result += bias[features]
-                out[tokens, features] = result
+            values, gain = x[tokens], None
+            if int8:
+                values, gain = on_exact_steps(*quantize(values))
+            product = (_by_table if by_table else _by_matmul)(values.to(dtype), packed)
+            for features in row_slices(out_features, in_features, elements):
+                result = product(packed.rows(features))
+                if gain is not None:
+                    result = result / gain
+                out[tokens, features] = result if bias is None else result + bias[features]
+
+
+def _operand_dtype(out: torch.Tensor, packed: Matrix) -> torch.dtype:
+    """16 bits where they are quicker, which is off the CPU, and have the range of the scales."""
+    has_range = out.dtype in (torch.bfloat16, packed.scales.dtype)
+    if has_range and not out.is_cpu:
+        return out.dtype
+    return torch.promote_types(out.dtype, torch.float32)
+
+
+def _weight_elements(device: torch.device, dtype: torch.dtype) -> int:
+    return (_CPU_SLICE_BYTES if device.type == "cpu" else _SLICE_BYTES) // dtype.itemsize
+
+
+def _by_matmul(x: torch.Tensor, whole: Matrix) -> Callable[[Any], torch.Tensor]:
+    """The product of `x` with any rows of `whole`."""
+    if not isinstance(whole, PackedTensor):
+        return lambda part: x @ part.unpack(x.dtype).T
+    planes = _by_byte(x, whole).mT.flatten(1)
+
+    def product(part: PackedTensor) -> torch.Tensor:
+        trits = trit_planes(in_whole_groups(part)).unflatten(3, (part.scales.shape[2], -1))
+        # Several bases are summed wide, and rounded once.
+        dtype = x.dtype if part.bases == 1 else torch.promote_types(x.dtype, torch.float32)
+        scales = part.scales.to(dtype)[:, :, None, :, None]
+        weight = trits[0] * scales[0]
+        for base in range(1, part.bases):
+            weight.addcmul_(trits[base], scales[base])
+        return planes @ weight.flatten(1).to(x.dtype).T
+
+    return product
+
+
+def _by_table(x: torch.Tensor, whole: Any) -> Callable[[Any], torch.Tensor]:
+    """For one row: each byte of codes looks up what its four trits make of their inputs."""
+    sums = (_by_byte(x, whole)[0] @ byte_table(x.device, x.dtype).T).flatten()
+    starts = torch.arange(0, len(sums), 256, dtype=torch.int32, device=x.device)
+
+    def product(part: PackedTensor) -> torch.Tensor:
+        total = x.new_zeros(1, part.shape[0])
+        for codes, scales in zip(in_whole_groups(part), part.scales, strict=True):
+            terms = sums.index_select(0, (codes + starts).flatten())
+            total += (terms.view(len(codes), scales.shape[1], -1).sum(2) * scales).sum(1)
+        return total
+
+    return product
+
+
+def _by_byte(x: torch.Tensor, packed: PackedTensor) -> torch.Tensor:
+    """`[rows, in]` -> `[rows, bytes, 4]`, padded as `in_whole_groups` pads the codes."""
+    unit = int(packed.group_size) if packed.scales.shape[2] > 1 else TRITS_PER_BYTE
+    short = -x.shape[1] % unit
+    return (F.pad(x, (0, short)) if short else x).unflatten(1, (-1, TRITS_PER_BYTE))
 
 
 def multiply_transposed(grad: torch.Tensor, packed: Matrix) -> torch.Tensor:
@@ -59,7 +126,9 @@ def multiply_transposed(grad: torch.Tensor, packed: Matrix) -> torch.Tensor:
     wide = torch.promote_types(grad.dtype, torch.float32)
     total = grad.new_zeros((len(grad), packed.shape[1]), dtype=wide)
     with without_autocast(grad.device):
-        for features in row_slices(packed.shape[0], packed.shape[1], _WEIGHT_ELEMENTS):
+        for features in row_slices(
+            packed.shape[0], packed.shape[1], _weight_elements(grad.device, wide)
+        ):
             columns = grad.narrow(1, features.start, features.stop - features.start)
             total = total.addmm(columns.to(wide), packed.rows(features).unpack(wide))
     return total.to(grad.dtype)
@@ -112,6 +181,16 @@ def quantize(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     x = x.float()
     factor = int8_factor(x.abs().amax(dim=-1, keepdim=True))
     return (x * factor).round_(), factor
+
+
+def on_exact_steps(values: torch.Tensor, factor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """What `quantize` gave, as the rounded input times a gain, and that gain.
+
+    The gain makes the step a power of two, which every dtype holds exactly, and is below 1, so that
+    float16 cannot overflow.
+    """
+    gain = (factor.view(torch.int32) & 0x007FFFFF | 0x3F000000).view(torch.float32)  # the mantissa
+    return values * (gain / factor), gain
 
 
 def int8_factor(largest: torch.Tensor) -> torch.Tensor:

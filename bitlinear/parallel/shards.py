@@ -9,10 +9,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from bitlinear import operators
-from bitlinear.backends.fallback import int8_factor
+from bitlinear.backends.fallback import int8_factor, on_exact_steps
 from bitlinear.layer import BitLinear
 from bitlinear.parallel.collectives import largest, relaid, shared, summed
+from bitlinear.rotating import rotate
 from bitlinear.splits import Part, Split
+from bitlinear.transforms import Hadamard
 
 WHOLE = Replicate()
 BY_FEATURES = Shard(-1)
@@ -41,8 +43,13 @@ class ShardedBitLinear(BitLinear):
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         mesh, (given, wanted, local_output) = self.mesh, self.layouts
-        if self.input_transform is not None:  # it needs whole rows
-            x, given = self.input_transform(relaid(x, mesh, given, WHOLE)), WHOLE
+        transform = self.input_transform
+        if isinstance(transform, Hadamard) and self._holds_whole_blocks(transform):
+            signs = transform.signs.chunk(self.split.ranks)[self.split.rank]
+            x = operators.autocast(relaid(x, mesh, given, BY_FEATURES))
+            x, given = rotate(x, signs, transform.block_size, False, self.backend), BY_FEATURES
+        elif transform is not None:  # it needs whole rows
+            x, given = transform(relaid(x, mesh, given, WHOLE)), WHOLE
         if self.split.axis == "outputs":
             x = shared(relaid(x, mesh, given, WHOLE), mesh)
             y = operators.linear(x, self.codes, self.scales, bias, self._settings)
@@ -51,6 +58,9 @@ class ShardedBitLinear(BitLinear):
             y = self._sum_of_parts(relaid(x, mesh, given, BY_FEATURES), bias)
             y = relaid(y, mesh, WHOLE, wanted)
         return y if local_output else DTensor.from_local(y, mesh, [wanted], run_check=False)
+
+    def _holds_whole_blocks(self, rotation: Hadamard) -> bool:
+        return self.split.axis == "inputs" and self.in_features % rotation.block_size == 0
 
     def _sum_of_parts(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         x, gain = operators.autocast(x), None
@@ -97,14 +107,11 @@ def rounded_as_whole_rows(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """`x` rounded to int8 by the maximum over all ranks and times a gain, and that gain.
 
-    The int8 kernels would round by this rank's maximum, so the float ones get the result. The gain
-    makes the step a power of two, which every dtype holds exactly, and is below 1, so that float16
-    cannot overflow.
+    The int8 kernels would round by this rank's maximum, so the float ones get the result.
     """
     wide = x.detach().float()
     factor = int8_factor(largest_over_ranks(wide.abs().amax(dim=-1, keepdim=True)))
-    gain = factor.frexp().mantissa
-    rounded = (wide * factor).round_() * (gain / factor)
+    rounded, gain = on_exact_steps((wide * factor).round_(), factor)
     if x.requires_grad:  # straight through the rounding
         rounded = rounded + (x - x.detach()) * gain
     return rounded.to(x.dtype), gain

@@ -1,11 +1,15 @@
 """Choosing layers by name."""
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from bitlinear.fitting import BasesChoice, GroupSizeChoice, check_format
+
+# What DataParallel and torch.compile put before the names of the model that they wrap.
+_WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")
 
 Overrides = Mapping[str, Mapping[str, Any]]
 
@@ -25,9 +29,7 @@ def matching(patterns: str | Iterable[str], names: Collection[str], option: str)
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"{option} takes name patterns, got {type(pattern).__name__}")
-        found = {name for name in names if f"{name}.".startswith(f"{pattern}.")} or {
-            name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")
-        }
+        found = _matches(pattern, names) or _matches(_WRAPPERS.sub("", pattern), names)
         if not found:
             parts = {part for name in names for part in (name, *name.split("."))}
             close = get_close_matches(pattern, sorted(parts), n=1)
@@ -35,6 +37,15 @@ def matching(patterns: str | Iterable[str], names: Collection[str], option: str)
             raise ValueError(f"{option} pattern {pattern!r} matches no linear layer{hint}")
         matched |= found
     return matched
+
+
+def _matches(pattern: str, names: Collection[str]) -> set[str]:
+    plain = {name: name.replace("._orig_mod", "") for name in names}
+    return {name for name in names if f"{plain[name]}.".startswith(f"{pattern}.")} or {
+        name
+        for name in names
+        if any(fnmatchcase(f".{form}.", f"*.{pattern}.*") for form in (name, plain[name]))
+    }
 
 
 def resolve_formats(

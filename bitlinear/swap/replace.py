@@ -15,6 +15,7 @@ from bitlinear.layer import BitLinear, Int8Linear, PackedLinear
 from bitlinear.packed_module import PackedModule
 from bitlinear.record import LayerRecord
 from bitlinear.swap.candidates import Candidate, linear_kind
+from bitlinear.swap.roles import is_compiled_module
 from bitlinear.transforms import InputTransform
 
 _HOOK_TABLES = (
@@ -83,11 +84,13 @@ def replace_module(model: nn.Module, names: Iterable[str], new: nn.Module) -> No
 def install(model: nn.Module, names: Iterable[str], new: nn.Module | nn.Parameter) -> None:
     for name in names:
         parent, _, child = name.rpartition(".")
-        owner = model.get_submodule(parent)
+        owner: Any = model.get_submodule(parent)
         if holds_experts(owner) and child in projections(owner):
             set_projection(owner, child, new)
         else:
             setattr(owner, child, new)
+        if is_compiled_module(owner):
+            owner._initialize()  # or it would go on calling the module that it was made with
 
 
 @contextmanager

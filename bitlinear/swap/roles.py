@@ -19,10 +19,15 @@ def unwrapped(model: nn.Module) -> nn.Module:
     """The model inside torch.compile, DataParallel and DistributedDataParallel."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return unwrapped(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else unwrapped(inner)
+    is_parallel = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    if is_parallel or is_compiled_module(model):
+        return unwrapped(next(model.children()))
+    return model
+
+
+def is_compiled_module(module: nn.Module) -> bool:
+    # By name, so that asking does not import the compiler.
+    return any(cls.__module__ == "torch._dynamo.eval_frame" for cls in type(module).__mro__)
 
 
 def is_transformers_model(module: object) -> bool:
@@ -41,7 +46,7 @@ def output_heads(model: nn.Module) -> set[nn.Module]:
     """What transformers calls output embeddings, and the last layer of a child named as a head."""
     heads = set(asked(model, "get_output_embeddings"))
     for owner in model.modules():
-        is_top = owner is model or hasattr(type(owner), "get_output_embeddings")
+        is_top = owner is unwrapped(model) or hasattr(type(owner), "get_output_embeddings")
         for name, child in owner.named_children():
             if name == "lm_head" or (is_top and name in _HEAD_NAMES):
                 heads.update([module for module in child.modules() if is_linear(module)][-1:])

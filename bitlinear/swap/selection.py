@@ -13,6 +13,7 @@ from bitlinear.swap import roles
 from bitlinear.swap.candidates import Candidate, linear_kind, obstacle, sharing_weights
 from bitlinear.swap.patterns import matching
 from bitlinear.swap.report import SkippedLayer
+from bitlinear.swap.rewriting import rewritten
 
 ALREADY_PACKED = "already a BitLinear"
 FLOAT_EXPERTS = "experts that are not ternary; name them in include to fit them"
@@ -96,7 +97,7 @@ class _Chooser:
         self.unwanted = matching(skip, every_name, "skip")
         self.wanted = matching(include, every_name, "include")
         self.heads, self.routers = roles.output_heads(model), roles.routers(model)
-        self.ties = sharing_weights(model)
+        self.ties, self.rewritten = sharing_weights(model), rewritten(model)
         self.selection = Selection()
         self.placed: set[nn.Module] = set()
 
@@ -115,6 +116,8 @@ class _Chooser:
             self.selection.embeddings.append(candidate)
         elif module in self.routers and not is_asked_for:
             return "router"
+        elif module in self.rewritten and not is_asked_for:
+            return "the model changes its weight as it runs"
         elif not reason:
             self.selection.layers.append(candidate)
         return reason

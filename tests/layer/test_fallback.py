@@ -29,11 +29,13 @@ def test_any_layer(out, inputs, bases, group, activations, scale_dtype, bias_dty
 
 
 @pytest.mark.parametrize("activations", ["float", "int8"])
-def test_slices_cover_the_output(monkeypatch, device, activations):
-    monkeypatch.setattr(fallback, "_WEIGHT_ELEMENTS", 1000)
+@pytest.mark.parametrize("rows", [1, 11])
+def test_slices_cover_the_output(monkeypatch, device, activations, rows):
+    monkeypatch.setattr(fallback, "_CPU_SLICE_BYTES", 2000)
+    monkeypatch.setattr(fallback, "_SLICE_BYTES", 2000)
     monkeypatch.setattr(fallback, "_ACTIVATION_ELEMENTS", 500)
     case = random_case(33, 130, 2, 64, activations, bias_dtype=torch.float32, device=device)
-    x, out = case.input(11), torch.full((11, 33), torch.nan, device=device)
+    x, out = case.input(rows), torch.full((rows, 33), torch.nan, device=device)
     fallback.multiply(x, case.packed, case.bias, activations == "int8", out)
     case.check(x, out)
     gradient = fallback.multiply_transposed(out, case.packed)

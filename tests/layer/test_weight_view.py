@@ -78,6 +78,12 @@ def test_writes_are_refused_not_lost(grad_mode, write):
         write(layer)
 
 
+def test_a_compiled_write_is_refused_too():
+    layer = ragged_case("cpu").layer()
+    with pytest.raises(RuntimeError, match="read-only"):
+        torch.compile(lambda: layer.weight.mul_(2), backend="eager")()
+
+
 def test_its_values_can_become_another_layers_weight():
     case, linear = ragged_case("cpu"), nn.Linear(201, 37)
     linear.weight.data = case.layer().weight.data
@@ -97,6 +103,7 @@ def test_it_has_no_address():
         lambda x, layer: F.linear(x, weight=layer.weight, bias=layer.bias),
         lambda x, layer: torch.addmm(layer.bias, x, layer.weight.t()),
         lambda x, layer: x @ layer.weight.T + layer.bias,
+        lambda x, layer: F.linear(x, layer.weight.to(x.dtype), layer.bias),
         lambda x, layer: (x[None] @ layer.weight.transpose(-1, -2))[0] + layer.bias,
     ],
 )
@@ -106,6 +113,8 @@ def test_products_run_the_layer(fake_backend, grad_mode, product):
     layer, x = case.layer(), case.input(3)
     with grad_mode():
         case.check(x, product(x, layer))
+        if grad_mode is torch.no_grad:
+            case.check(x, torch.compile(product, backend="eager", fullgraph=True)(x, layer))
 
 
 @pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")

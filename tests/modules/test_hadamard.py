@@ -58,8 +58,8 @@ def test_bad_arguments_are_named(arguments, message):
 def test_a_wrong_width_is_refused():
     with pytest.raises(ValueError, match="in_features=64"):
         Hadamard(64, 32)(torch.ones(2, 128))
-    with pytest.raises(ValueError, match="does not fit 128"):
-        BitLinear(random_case(4, 128).packed, input_transform=Hadamard(64, 64))
+    with pytest.raises(ValueError, match="in_features=64"):
+        BitLinear(random_case(4, 128).packed, input_transform=Hadamard(64, 64))(torch.ones(128))
     with pytest.raises(ValueError, match="wrong fields"):
         transform_from_description({"kind": "hadamard", "block_size": 1, "signs": [1]}, 1)
 

@@ -21,7 +21,7 @@ from checkpoint_fixtures import (
     write_gguf,
 )
 from examples import run_python
-from reference import DTYPES, random_case
+from reference import DTYPES, random_case, random_signs
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -99,9 +99,13 @@ def test_int8_rows_of_any_size_stay_apart(mesh):
 
 
 @pytest.mark.parametrize("activations", ["float", "int8"])
-def test_a_pair_gives_the_outputs_and_gradients_of_one_device(mesh, activations):
+@pytest.mark.parametrize("block", [None, 64, 512])
+def test_a_pair_gives_the_outputs_and_gradients_of_one_device(mesh, activations, block):
     whole = mlp(activations)
     whole[2].input_transform = InputRMSNorm(512, 1e-6)
+    if block:
+        whole[0].input_transform = bitlinear.Hadamard(96, 32, random_signs(96))
+        whole[2].input_transform = bitlinear.Hadamard(512, block, random_signs(512))
     sharded = parallelize_module(copy.deepcopy(whole), mesh, MLP_PLAN)
     x, direction = torch.randn(5, 96, requires_grad=True), torch.randn(5, 96)
 

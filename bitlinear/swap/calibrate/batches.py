@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from bitlinear.packing import ceil_div
 from bitlinear.swap.roles import is_transformers_model
 
-# Each batch holds two threads during calibration, and on a GPU each thread holds a workspace.
+# Calibration is quickest when every batch can wait at each layer in a thread of its own.
 _FEW_BATCHES = 16
 # The gradient needs several copies of a batch's logits.
 _MOST_TOKENS = 2048

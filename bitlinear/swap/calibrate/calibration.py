@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -27,6 +27,10 @@ from bitlinear.transforms import Hadamard
 # Past this relative distance the two models' rows are not the same tokens, as after a router.
 _MOST_DRIFT = 0.8
 _PLENTY_OF_BATCHES = 16
+# Each batch that waits holds two threads, and on a GPU each thread holds a workspace.
+_MOST_PAUSED = 16
+_STAGES = 8
+_STAGE_VALUES = 1 << 29
 
 
 class Fitted(Protocol):
@@ -34,6 +38,14 @@ class Fitted(Protocol):
 
 
 Visitor = Callable[[Candidate, InputStatistics], Fitted | None]
+
+
+class _Pair(NamedTuple):
+    """One batch on its way through the original model, and through the layers fitted so far."""
+
+    number: int
+    original: PausedForward
+    packed: PausedForward
 
 
 @dataclass(frozen=True)
@@ -182,6 +194,9 @@ class Calibration:
     ) -> Generator[tuple[int, InputStatistics], None, None]:
         """The statistics of the layers not yet `seen`, as the batches reach them."""
         fitted = this.fitted
+        together = _spread(this.batch_numbers, _MOST_PAUSED)
+        others = [number for number in this.batch_numbers if number not in together]
+        ahead: dict[int, InputStatistics] = {}
 
         def wait(probe: Probe, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
             paused = current_forward()
@@ -191,24 +206,57 @@ class Calibration:
                 return fitted[probe.index].multiply(x, bias)
             return probe.original(x, bias)
 
+        def start(number: int, forwards: list[PausedForward]) -> _Pair:
+            forward = partial(self.batches[number].run, self.model)
+            forwards.append(original := PausedForward(forward, packed=False))
+            if fitted is not None:
+                forwards.append(PausedForward(forward, packed=True))
+            return _Pair(number, original, forwards[-1])
+
+        def record(pair: _Pair, index: int, statistics: InputStatistics) -> None:
+            if (x := pair.packed.rows_at(index)) is not None:
+                sensitivity = relative_rows(index).get(pair.number)
+                this.record(statistics, x, pair.original.rows_at(index), sensitivity)
+
+        def from_others(first: int) -> InputStatistics:
+            """Batches that have no thread to wait in run anew for each stage of several layers."""
+            if first not in ahead:
+                stage = self._stage(first, seen | ahead.keys()) if others else [first]
+                ahead.update({i: this.statistics(self.candidates[i], self.device) for i in stage})
+                for number in others:
+                    with paused_forwards() as forwards:
+                        pair, left = start(number, forwards), set(stage)
+                        for index in stops(forwards):
+                            if index in left:
+                                record(pair, index, ahead[index])
+                                left.remove(index)
+                            if not left:
+                                break
+            return ahead.pop(first)
+
+        relative_rows = cache(lambda index: sensitivities[index].relative_rows())
         with probing(self.model, self.candidates, wait), paused_forwards() as forwards:
-            pairs = {}
-            for number in this.batch_numbers:
-                forward = partial(self.batches[number].run, self.model)
-                forwards.append(original := PausedForward(forward, packed=False))
-                if fitted is not None:
-                    forwards.append(PausedForward(forward, packed=True))
-                pairs[number] = original, forwards[-1]
-            for index in stops(forwards):
-                statistics = this.statistics(self.candidates[index], self.device)
-                sensitivity = sensitivities[index].relative_rows()
-                for number, (original, packed) in pairs.items():
-                    if (x := packed.rows_at(index)) is not None:
-                        this.record(statistics, x, original.rows_at(index), sensitivity.get(number))
+            pairs = [start(number, forwards) for number in together]
+            unreached = (i for i in range(len(self.candidates)) if others and i not in seen)
+            for index in chain(stops(forwards), unreached):
+                statistics = from_others(index)
+                for pair in pairs:
+                    record(pair, index, statistics)
                 seen.add(index)
                 yield index, statistics
                 if len(seen) == len(self.candidates):
                     return
+
+    def _stage(self, first: int, done: set[int]) -> list[int]:
+        """`first` and the layers after it whose Hessians are gathered with its own."""
+        stage, values = [first], 0
+        for index in range(first + 1, len(self.candidates)):
+            values += 0 if index in done else self.candidates[index].shape[1] ** 2
+            if len(stage) * _STAGES >= len(self.candidates) or values > _STAGE_VALUES:
+                break
+            if index not in done:
+                stage.append(index)
+        return stage
 
     def _at_every_call(self, this: _Pass, layers: list[int]) -> dict[int, InputStatistics]:
         """A layer that runs several times must suit every call, so it cannot wait for its turn."""
@@ -238,6 +286,11 @@ def _quick_cpu() -> Iterator[None]:
         yield
     finally:
         settings.fp32_precision = before
+
+
+def _spread(numbers: range, most: int) -> list[int]:
+    count = min(len(numbers), most)
+    return [numbers[step * len(numbers) // count] for step in range(count)]
 
 
 def _planning_weights(sensitivity: torch.Tensor) -> torch.Tensor:

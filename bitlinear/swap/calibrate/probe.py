@@ -1,7 +1,7 @@
 """A stand-in for a linear layer that shows calibration what goes in and out."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +9,7 @@ from torch import nn
 
 from bitlinear.swap.candidates import Candidate
 from bitlinear.swap.replace import standing_in
+from bitlinear.swap.roles import is_compiled_module
 from bitlinear.weight_view import WeightView
 
 Handler = Callable[["Probe", torch.Tensor, torch.Tensor | None], torch.Tensor]
@@ -53,5 +54,7 @@ class Probe(nn.Module):
 def probing(model: nn.Module, candidates: Sequence[Candidate], handler: Handler) -> Iterator[None]:
     """Send every product with these layers through `handler`."""
     probes = {c: Probe(index, c, handler) for index, c in enumerate(candidates)}
-    with standing_in(model, probes):
+    is_compiled = any(is_compiled_module(m) or m._compiled_call_impl for m in model.modules())
+    eagerly = torch.compiler.set_stance("force_eager") if is_compiled else nullcontext()
+    with eagerly, standing_in(model, probes):
         yield
