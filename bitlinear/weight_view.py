@@ -16,6 +16,21 @@ _ADDMMS = (torch.addmm, torch.Tensor.addmm)
 _CASTS = tuple(
     getattr(torch.Tensor, name) for name in ("to", "type_as", "float", "half", "bfloat16", "detach")
 )
+_WRITES = tuple(
+    getattr(torch.Tensor, f"{name}_")
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "clamp",
+        "copy",
+        "fill",
+        "zero",
+        "masked_fill",
+        "renorm",
+    )
+)
 # These bypass the dispatcher and read a tensor's memory.
 _NEEDS_STORAGE = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
 
@@ -145,8 +160,7 @@ class _CompiledView(torch.Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         first, second = (*args, None, None)[:2]
-        name = getattr(func, "__name__", "")
-        if isinstance(first, cls) and name.endswith("_") and not name.endswith("__"):
+        if isinstance(first, cls) and func in _WRITES:
             raise RuntimeError(READ_ONLY)
         if func is F.linear:
             weight = kwargs.get("weight", second)
@@ -162,6 +176,11 @@ class _CompiledView(torch.Tensor):
                 return second.layer.multiply(first, None)
         elif func in _ADDMMS and not kwargs and _is_compiled(args[2], transposed=True):
             return args[2].layer.multiply(second, None) + first
+        elif func is F.multi_head_attention_forward and _is_compiled(args[11], transposed=False):
+            # The compiler does not look inside, so the output projection is done out here.
+            identity = torch.eye(first.shape[-1], dtype=first.dtype, device=first.device)
+            heads, attention = func(*args[:11], identity, None, *args[13:], **kwargs)
+            return args[11].layer.multiply(heads, args[12]), attention
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
             if isinstance(first, cls) and _transposes(func, args[1:]):
@@ -173,6 +192,7 @@ class _CompiledView(torch.Tensor):
 
 def compiled_view(layer: Viewable, dtype: torch.dtype) -> torch.Tensor:
     dense = layer.dense_weight(dtype)
+    # Non-strict export runs on fake tensors, which take no subclass.
     return _as_compiled(dense, layer, False) if torch.compiler.is_dynamo_compiling() else dense
 
 
@@ -194,7 +214,8 @@ def _transposes(func: Any, args: Any) -> bool:
 
 def _view(func: Any, source: _ReadOnly, args: Any, kwargs: dict[str, Any]) -> Any:
     if isinstance(source, WeightView):
-        if func in (aten.detach.default, aten.alias.default):
+        is_idle_cast = func is aten.to.dtype and (*args, *kwargs.values()) == (source.dtype,)
+        if is_idle_cast or func in (aten.detach.default, aten.alias.default):
             return WeightView(source.layer, source.dtype, source.transposed)
         if (
             func in (aten.t.default, aten.numpy_T.default, aten.mT.default)

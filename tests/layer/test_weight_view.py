@@ -134,3 +134,11 @@ def test_attention_parents_that_bypass_their_children(grad_mode):
     if actual.requires_grad:
         gradients = (torch.autograd.grad(y[:, 0].sum(), x) for y in (actual, expected))
         torch.testing.assert_close(*gradients)
+
+
+@torch.no_grad()
+def test_compiled_attention_rounds_activations_as_eager_attention_does():
+    attention, x = nn.MultiheadAttention(64, 2).eval(), torch.randn(3, 1, 64)
+    attention.out_proj = BitLinear.from_linear(attention.out_proj, activations="int8")
+    compiled = torch.compile(lambda x: attention(x, x, x)[0], backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), attention(x, x, x)[0])
