@@ -64,11 +64,12 @@ struct SampleDraw {
     top = Ranked::score(best);
     const bool finite = top - top == 0;
     const int token = !finite ? -1 : Ranked::token(row.settings.sharpness ? sample(best) : best);
-    __syncthreads();  // all have read the marks
-    if (threadIdx.x == 0) record(token);
-    for (int ban = threadIdx.x; ban < row.settings.ban_count; ban += C::kThreads)
-      if (row.settings.bans[ban].steps == step + 1)
-        atomicAdd(row.marks + row.settings.bans[ban].token, -kBanned);
+    __syncthreads();                                       // all have read the marks
+    const SamplingSettings settings = *operands.settings;  // again, to spare registers until here
+    if (threadIdx.x == 0) record(token, settings);
+    for (int ban = threadIdx.x; ban < settings.ban_count; ban += C::kThreads)
+      if (settings.bans[ban].steps == step + 1)
+        atomicAdd(row.marks + settings.bans[ban].token, -kBanned);
   }
 
   // Neighbours go to different warps, since likely tokens tend to have low ids.
@@ -202,16 +203,15 @@ struct SampleDraw {
     return lane_sum(lane < kWarps ? sums[lane] : 0.f);
   }
 
-  DEVICE void record(int token) const {
+  DEVICE void record(int token, const SamplingSettings& settings) const {
     operands.host_tokens[step % operands.host_slots * operands.rows + index] = token;
     operands.tokens[index] = token;
     operands.steps[index] = step + 1;
     atomicAdd(reinterpret_cast<u64*>(operands.positions + index), 1ull);
-    if (!row.settings.penalizes) return;
+    if (!settings.penalizes) return;
     if (token >= 0) atomicAdd(row.marks + token, 1);
-    if (!row.settings.window) return;
-    int& place =
-        row.settings.history[u64(index) * row.settings.window + step % row.settings.window];
+    if (!settings.window) return;
+    int& place = settings.history[u64(index) * settings.window + step % settings.window];
     if (place >= 0)
       atomicAdd(row.marks + (place & kCountMask), place & kInPrompt ? -kInPrompt : -1);
     place = token;

@@ -1,0 +1,33 @@
+"""Attention, the delta rule and sampling compile for every GPU. Needs NVRTC, but no GPU."""
+
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+import torch
+from forced import BFLOAT
+from test_mixers import attention_spec, delta_spec
+
+from bitlinear.backends.cuda import compiler
+from bitlinear.backends.cuda.decoder.attention import CudaAttention
+from bitlinear.backends.cuda.decoder.delta import CudaDeltaNet
+from bitlinear.backends.cuda.decoder.sampling import CudaSampler
+from bitlinear.backends.cuda.interface import KNOWN_HARDWARE
+from bitlinear.backends.decoder import Sequences
+
+pytest.importorskip("cuda.bindings.nvrtc")
+
+
+@pytest.mark.parametrize("hardware", KNOWN_HARDWARE.values(), ids=KNOWN_HARDWARE)
+def test_mixers_and_sampler_compile_without_spills_at_the_largest_heads(hardware):
+    kernels = set()
+    gpu = SimpleNamespace(hardware=hardware, load=lambda kernel: kernels.add(kernel) or Mock())
+    sequences = Sequences(*torch.zeros(2, 1, dtype=torch.int64))
+    CudaAttention(attention_spec("cpu", BFLOAT, 24, 4, 256, 64, True)[0], sequences, BFLOAT, gpu)
+    CudaDeltaNet(delta_spec("cpu", BFLOAT, 16, 48, 128, 128)[0], sequences, BFLOAT, gpu)
+    CudaSampler(None, gpu, sequences, 248320).choose(torch.zeros(1, 248320))
+    assert len(kernels) == 8
+    for kernel in kernels:
+        assert kernel.shared_bytes <= hardware.shared_bytes
+        log = compiler.compile_source(kernel.source, compiler.architecture(hardware.capability)).log
+        assert "warning" not in log and " 0 bytes spill stores" in log, log
