@@ -51,12 +51,12 @@ struct AttentionStep {
   // Whether a tile's keys and values fit the registers together, and so can be loaded ahead.
   static constexpr bool kAhead = sizeof(Value) * Warp::kPadded <= 512;
 
-  // A block's slice has kCells fours of columns, and a team of lanes merges each.
-  static constexpr int kSlice = Warp::kPadded / kRanks, kCells = kHeads * kSlice / 4;
+  // The ranks own the octets of columns in turn. A cell is four columns, merged by a team of lanes.
+  static constexpr int kHeadCells = Warp::kPadded / 4 / kRanks, kCells = kHeads * kHeadCells;
   static constexpr int kRoom = C::kThreads / kCells;
   static constexpr int kTeam = lesser(kRoom >= 8 ? 8 : kRoom >= 4 ? 4 : kRoom >= 2 ? 2 : 1, kParts);
   static constexpr int kCellTurns = ceil_div(kCells * kTeam, C::kThreads);
-  static_assert(kHeads <= 8 && kSharing % kHeads == 0 && kSlice % 4 == 0);
+  static_assert(kHeads <= 8 && kSharing % kHeads == 0 && 8 % kRanks == 0);
 
   struct Shared {
     Floats sums[kParts][kCells + 1];     // padded against bank conflicts
@@ -76,6 +76,7 @@ struct AttentionStep {
   int rank, group, split, sequence, first_head, position, splits, start;
   Value *keys, *values;
   Prologue prologues[kNewTurns];
+  const Value* sources[kNewTurns];
   Warp warp;
 
   DEVICE AttentionStep(const Operands& operands, Shared& shared, u32 block)
@@ -97,8 +98,13 @@ struct AttentionStep {
     if constexpr (kAhead) load_keys(start), load_values(start);
     prefetch_tile(start + stride());
 #pragma unroll
-    for (int turn = 0; turn < kNewTurns; turn++)
+    for (int turn = 0; turn < kNewTurns; turn++) {
       prologues[turn].prepare(operands, cache.rope, position, role(turn));
+      sources[turn] = role(turn) == kQuery
+                          ? operands.query(sequence, first_head + new_head(turn))
+                          : operands.new_kv(role(turn) == kValue, sequence, first_head / kSharing);
+      pin(sources[turn]);
+    }
     if constexpr (kRanks > 1) {
       if (threadIdx.x == 0) {
         init_barrier(&shared.barrier, 1);
@@ -128,7 +134,7 @@ struct AttentionStep {
 #pragma unroll
     for (int turn = 0; turn < kCellTurns; turn++)
       merged[turn] = PartialFour::merge<kParts, kTeam>(kParts, [&](int part) {
-        const Floats softmax = shared.softmax[part][cell(turn) / (kSlice / 4)];
+        const Floats softmax = shared.softmax[part][cell(turn) / kHeadCells];
         return PartialFour{shared.sums[part][cell(turn)], softmax[0], softmax[1]};
       });
     if (C::kSplits > 1 && splits > 1 && !merge_splits(merged)) return;
@@ -165,11 +171,7 @@ struct AttentionStep {
     Vector<float, 8> heads[kNewTurns];
 #pragma unroll
     for (int turn = 0; turn < kNewTurns; turn++)
-      heads[turn] = prologues[turn].apply(
-          role(turn) == kQuery
-              ? operands.query(sequence, first_head + new_head(turn))
-              : operands.new_kv(role(turn) == kValue, sequence, first_head / kSharing),
-          operands.eps);
+      heads[turn] = prologues[turn].apply(sources[turn], operands.eps);
     const bool appends = split == 0 && rank == 0 && first_head % kSharing == 0;
 #pragma unroll
     for (int turn = 0; turn < kNewTurns; turn++) {
@@ -203,10 +205,16 @@ struct AttentionStep {
       if constexpr (kRanks > 1) send_to_rank(owner, &place, four, &shared.barrier);
       else place = four;
     };
-    warp.for_each_four([&](int head, u32 column, const Floats& sums) {
-      if (head < kHeads)
-        send(column / kSlice, shared.sums[part][(head * kSlice + column % kSlice) / 4], sums);
-    });
+#pragma unroll
+    for (int odd = 0; odd < 2; odd++) {
+      const int head = lane_column() + odd;
+      if (head >= kHeads) continue;
+      Floats* cells = shared.sums[part] + head * kHeadCells + lane_row() / kRanks * 2;
+#pragma unroll
+      for (int i = 0; i < Warp::kPadded / 32; i++)
+        send(lane_row() % kRanks, cells[i / 2 * (16 / kRanks) + i % 2],
+             warp.four_sums(odd, i / 2, i % 2));
+    }
     const Floats softmax = {warp.top, lane_sum<4>(warp.weight)};
 #pragma unroll
     for (int first = 0; first < kRanks; first += 4) {
@@ -221,8 +229,10 @@ struct AttentionStep {
   // Teams past the last cell repeat it, and write nothing.
   static DEVICE u32 team(int turn) { return (turn * C::kThreads + threadIdx.x) / kTeam; }
   static DEVICE u32 cell(int turn) { return lesser(team(turn), kCells - 1); }
-  DEVICE int head(int turn) const { return first_head + cell(turn) / (kSlice / 4); }
-  DEVICE int column(int turn) const { return rank * kSlice + cell(turn) % (kSlice / 4) * 4; }
+  DEVICE int head(int turn) const { return first_head + cell(turn) / kHeadCells; }
+  DEVICE int column(int turn) const {
+    return (cell(turn) % kHeadCells / 2 * kRanks + rank) * 8 + cell(turn) % 2 * 4;
+  }
   DEVICE bool writes(int turn) const {
     return threadIdx.x % kTeam == 0 && team(turn) < kCells && column(turn) < kSize;
   }

@@ -128,18 +128,10 @@ struct StepWarp {
       }
   }
 
-  // Calls visit(head, column, values) for each four neighbouring sums that the lane holds.
-  template <class Visit>
-  DEVICE void for_each_four(Visit visit) const {
-#pragma unroll
-    for (int piece = 0; piece < kPadded / 64; piece++)
-#pragma unroll
-      for (int word = 0; word < 4; word += 2)
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-          const float *first = sums[piece][word], *second = sums[piece][word + 1];
-          visit(lane_column() + i, 64 * piece + 8 * lane_row() + 2 * word,
-                Floats{first[i], first[i + 2], second[i], second[i + 2]});
-        }
+  // Of head 2t + odd_head, the four columns from 64 * piece + 8g + 4 * half.
+  DEVICE Floats four_sums(int odd_head, int piece, int half) const {
+    const float *first = sums[piece][2 * half] + odd_head,
+                *second = sums[piece][2 * half + 1] + odd_head;
+    return {first[0], first[2], second[0], second[2]};
   }
 };
