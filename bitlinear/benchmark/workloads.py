@@ -68,7 +68,10 @@ def presets() -> dict[str, Path]:
 def model_shapes(source: str) -> Counter[Shape]:
     """How many ternary layers of each shape a model has, or would have once converted."""
     if source in presets():
-        return _decoder_shapes(json.loads((presets()[source] / "config.json").read_text()))
+        config = json.loads((presets()[source] / "config.json").read_text())
+        if config["model_type"] in ("llama", "bitnet"):
+            return _decoder_shapes(config)
+        source = str(presets()[source])
     path = Path(source)
     if not path.exists() and not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
         raise ValueError(
@@ -82,7 +85,7 @@ def model_shapes(source: str) -> Counter[Shape]:
 
 
 def _decoder_shapes(config: dict[str, Any]) -> Counter[Shape]:
-    """The linears of a Llama-like decoder, so that the presets work without transformers."""
+    """The linears of a Llama-like decoder, so that such presets work without transformers."""
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     keys = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
     block = [(hidden, hidden), (keys, hidden), (inner, hidden)] * 2 + [(hidden, inner)]

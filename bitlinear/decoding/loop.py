@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 
+from bitlinear.backends.base import BackendUnavailable
 from bitlinear.backends.decoder import DecoderOps, Sampler, Unsupported
 from bitlinear.decoding.request import Request
 
@@ -73,7 +74,7 @@ def _committed(steps: Iterator[list[int]]) -> Iterator[list[int]]:
     yield next(steps)
     try:
         yield from steps
-    except Unsupported as reason:
+    except (Unsupported, BackendUnavailable) as reason:
         raise RuntimeError(f"generation cannot go on: {reason}") from reason
 
 

@@ -117,10 +117,10 @@ class _Engines:
                         self.decoder if kind is Engine else model, ops, key[1]
                     )
                 return loop.run(self.by_batch[key], request)
-        except Unsupported as reason:
+        except (Unsupported, BackendUnavailable) as reason:  # a kernel may not compile
             self.refusals[kind] = str(reason)
             self.by_batch.clear()
-            raise
+            raise Unsupported(str(reason)) from reason
 
     def _ops(self, kind: type, model: Any) -> DecoderOps:
         if kind not in self.ops:

@@ -43,7 +43,7 @@ def test_a_run_and_its_replay_from_json(device, tmp_path, capsys):
         ("--formats int4", "bBASES"),
         ("--formats b5", "bases must be 1 to 4"),
         ("--formats b1g100", "multiple of 64"),
-        ("--model bitnet", "presets: bitnet-2b, llama-8b"),
+        ("--model bitnet", "presets: bitnet-2b, bonsai-8b"),
         ("--device meta", "only cpu and cuda"),
         ("--device cuda:99", "there is no cuda:99"),
         ("--from-json list.json", "not written by `bitlinear bench`"),

@@ -71,7 +71,6 @@ def short_benchmarks(tmp_path, monkeypatch):
     for folder in presets.values():
         language_model("BitNet", positions=4096).config.save_pretrained(folder)
     monkeypatch.setattr(workloads, "presets", lambda: presets)
-    monkeypatch.setattr("bitlinear.benchmark.generation.presets", lambda: presets)
     monkeypatch.setattr(workloads.Shape, "parse", lambda text: workloads.Shape(128, 128))
     monkeypatch.setattr(timing, "last_level_cache_bytes", lambda: 1 << 14)
     monkeypatch.setattr(timing.WallClock, "_MIN_SECONDS", 0.0)

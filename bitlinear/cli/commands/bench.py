@@ -71,6 +71,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the first length runs with each of --rows, the others with its first (default: 64)",
     )
     whole.add_argument("--new-tokens", type=int, default=256, metavar="N", help="(default: 256)")
+    whole.add_argument(
+        "--sample",
+        action="store_true",
+        help="with a temperature, top-k, top-p, min-p and a repetition penalty, not greedily",
+    )
     whole.add_argument("--no-peers", action="store_true", help="leave transformers out")
     add_json_option(parser)
     parser.add_argument("--plot", type=output_path, metavar="FILE", help="a .png, .svg or .pdf")
@@ -130,7 +135,7 @@ def _time_generation(args: argparse.Namespace) -> None:
     print(f"{model} on {name}, torch {torch.__version__}", "", generation.HEADER, sep="\n")
     speeds = []
     for speed in generation.measure_generation(
-        model, formats, requests, args.new_tokens, device, peers=not args.no_peers
+        model, formats, requests, args.new_tokens, device, not args.no_peers, args.sample
     ):
         print(speed, flush=True)
         speeds.append(asdict(speed))
