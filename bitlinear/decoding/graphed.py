@@ -14,7 +14,9 @@ from bitlinear.backends.decoder import DecoderOps, Sequences, Unsupported
 from bitlinear.decoding.request import Request
 
 _LEAST_CAPACITY = 256
+_TRIAL_MASK = (0, 1, 1, 1, 1, 1)  # a padded prompt, then the steps
 _TRIAL_STEPS = 3
+_MOST_TRIAL_ERROR = 0.1  # relative: above the noise of 16 bits, below that of a wrong mask
 _CACHES = ("cache", "past_key_values", "cache_params")  # its name differs between versions
 
 
@@ -26,8 +28,8 @@ class GraphedModel:
         self.parameters = inspect.signature(model.forward).parameters.keys()
         if model.config.is_encoder_decoder or not self.parameters & set(_CACHES):
             raise Unsupported("it takes no static cache")
-        if not model._supports_default_dynamic_cache():
-            raise Unsupported("it has a cache of its own")
+        if not model._can_compile_fullgraph or not model._supports_default_dynamic_cache():
+            raise Unsupported("transformers does not run it with a static cache")
         if model.config._attn_implementation not in ("sdpa", "eager"):
             raise Unsupported(f"its attention is {model.config._attn_implementation}")
         if len({tensor.device for tensor in (*model.parameters(), *model.buffers())}) > 1:
@@ -93,20 +95,21 @@ class GraphedModel:
         self.ids[:, : self.length] = ids
         # The causal mask hides the positions that are still to come.
         self.mask.fill_(1)[:, : self.length] = mask
-        positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
+        positions = _positions(mask)
         self.sequences.positions.copy_(positions[:, -1])
         self.cache.reset()
         return self._forward(ids.clamp(min=0), self.mask[:, : self.length], positions)
 
     def _forward(
-        self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor
+        self, ids: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor, cached: bool = True
     ) -> torch.Tensor:
         inputs = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": 1}
-        inputs |= {next(name for name in _CACHES if name in self.parameters): self.cache}
+        if cached:
+            inputs[next(name for name in _CACHES if name in self.parameters)] = self.cache
         inputs = {name: value for name, value in inputs.items() if name in self.parameters}
         model: Any = self.model()
         with _ScalarsOnDevice():
-            logits: torch.Tensor = model(ids, use_cache=True, return_dict=True, **inputs).logits
+            logits: torch.Tensor = model(ids, use_cache=cached, return_dict=True, **inputs).logits
         return logits[:, -1].contiguous()
 
     def _forward_step(self) -> torch.Tensor:
@@ -120,6 +123,9 @@ class GraphedModel:
         expected = self._trial(self._forward_step)
         with _NeverWaiting():  # a capture that fails can leave the device's state unusable
             self._forward_step()
+        whole = self._forward(*self._trial_inputs(), cached=False).float()
+        if (expected[-1] - whole).norm() > _MOST_TRIAL_ERROR * whole.norm():
+            raise Unsupported("it computes something else with a static cache")
         this = weakref.proxy(self)
         replay = self.ops.capture(lambda: this._forward_step())
         # A graph replays none of the step's Python, such as a count that is kept in an int.
@@ -129,13 +135,21 @@ class GraphedModel:
         self.sampler = self.sampler or self.ops.sampler(self.sequences, expected.shape[-1])
 
     def _trial(self, step: Callable[[], torch.Tensor]) -> torch.Tensor:
-        prompts = torch.arange(1, 3, device=self.ids.device).expand(self.batch, -1)
-        self._prefill(prompts, torch.ones_like(prompts))
+        ids, mask, _ = self._trial_inputs()
+        self._prefill(ids[:, :-_TRIAL_STEPS], mask[:, :-_TRIAL_STEPS])
         logits = []
-        for token in range(_TRIAL_STEPS):
-            self.sequences.tokens.fill_(token), self.sequences.positions.add_(1)
+        for tokens in ids[:, -_TRIAL_STEPS:].T:
+            self.sequences.tokens.copy_(tokens), self.sequences.positions.add_(1)
             logits.append(step().to(torch.float32, copy=True))
         return torch.stack(logits)
+
+    def _trial_inputs(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        mask = self.ids.new_tensor(_TRIAL_MASK).repeat(self.batch, 1)
+        return mask.cumsum(dim=1), mask, _positions(mask)
+
+
+def _positions(mask: torch.Tensor) -> torch.Tensor:
+    return (mask.cumsum(dim=1) - 1).clamp(min=0)
 
 
 def _static_cache(model: Any, capacity: int) -> Any:

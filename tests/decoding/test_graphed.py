@@ -28,8 +28,8 @@ def as_if_launches_were_dear(monkeypatch):
     monkeypatch.setattr(TorchOps, "steps_ahead", 2)
 
 
-def build(name, device):
-    config = transformers.AutoConfig.for_model(name, **_SIZES | MODELS.get(name, {}))
+def build(name, device, **changes):
+    config = transformers.AutoConfig.for_model(name, **_SIZES | MODELS.get(name, changes))
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for parameter in model.parameters():
         parameter.data.normal_(mean=parameter.dim() == 1, std=0.3)
@@ -61,3 +61,15 @@ def test_a_step_that_waits_for_the_device_falls_back_and_says_so_once(device):
         first = bitlinear.generate(model, ids, 5)
     assert torch.equal(first, bitlinear.generate(model, ids, 5))
     assert torch.equal(first, model.generate(ids, max_new_tokens=5))
+
+
+@pytest.mark.parametrize(
+    ("claims", "reason"), [(False, "does not run it"), (True, "something else")]
+)
+def test_a_model_that_a_static_cache_would_get_wrong_falls_back(device, claims, reason):
+    """GPT-Neo's window ends at the cache's last position, not at the latest token."""
+    windows = {"attention_types": [[["global", "local"], 1]], "window_size": 4}
+    model, ids = build("gpt_neo", device, **windows), torch.tensor([[4, 5]], device=device)
+    model._can_compile_fullgraph = claims
+    with pytest.warns(SlowGenerationWarning, match=reason):
+        assert torch.equal(bitlinear.generate(model, ids, 5), model.generate(ids, max_new_tokens=5))
