@@ -168,13 +168,13 @@ class GuardedMemory:
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_nothing_is_touched_past_the_end_of_a_tensor(kernel, activations, dtype, monkeypatch):
     """A failure here is a segmentation fault. The scratch memory is guarded too, and holds NaN."""
-    monkeypatch.setattr(product, "_Memory", GuardedMemory)
+    monkeypatch.setattr(product, "Memory", GuardedMemory)
+    monkeypatch.setattr(product, "kept_memory", GuardedMemory)
     layouts = [(1, 1, 1, "matrix"), (48, 64, 1, "row"), (49, 3, 4, "row"), (96, 130, 3, 64)]
     for layout in layouts:
         case = random_case(*layout, activations, bias_dtype=dtype)
         problem = Problem(*layout, activations, dtype, torch.float16, dtype)
         for rows in (1, 12):
-            monkeypatch.setattr(product._kept, "memory", None, raising=False)
             x, out = case.input(rows, dtype=dtype), torch.full((rows, layout[0]), torch.nan)
             tensors = (x, case.packed.data, case.packed.scales, case.bias, out.to(dtype))
             tensors = [guarded(tensor) for tensor in tensors]
@@ -189,5 +189,6 @@ def test_a_forced_instruction_set_is_all_that_the_code_uses(isa):
     worker = streaming.make_worker(product._choose_variant(problem, isa))
     assembly = compiler._compile(worker, cached=False).compiled._library.get_asm_str()
     assert ("%zmm" in assembly) == isa.name.startswith("avx512")
-    assert ("%ymm" in assembly or "%zmm" in assembly) == (isa.name != "portable")
+    assert ("sdot" in assembly) == (isa.name == "neon-dotprod")
+    assert ("%ymm" in assembly or "%zmm" in assembly) == isa.name.startswith("avx")
     assert ("vpdpbusd" in assembly) == isa.name.endswith(("vnni", "bf16"))

@@ -3,10 +3,13 @@
 Numba is imported on first use, so this package imports without it.
 """
 
+from collections.abc import Sequence
+
 import torch
 
 from bitlinear.backends.base import BackendUnavailable, Problem, Product
 from bitlinear.backends.cpu import instruction_sets, threads
+from bitlinear.backends.decoder import DecoderOps, Linear
 
 
 def check_device(device: torch.device) -> None:
@@ -37,3 +40,11 @@ def prepare(problem: Problem, device: torch.device, may_unpack: bool) -> Product
     from bitlinear.backends.cpu.linear.product import CpuProduct
 
     return CpuProduct(problem, instruction_sets.chosen()).run
+
+
+def decoder_ops(
+    device: torch.device, dtype: torch.dtype, stages: Sequence[Sequence[Linear]]
+) -> DecoderOps:
+    from bitlinear.backends.cpu.decoder import CpuOps
+
+    return CpuOps(instruction_sets.chosen(), dtype)

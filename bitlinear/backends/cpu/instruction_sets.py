@@ -1,12 +1,16 @@
 """The instruction sets that the kernels can be built for, and the choice among them."""
 
 import os
+import platform
 from functools import cache
 from typing import NamedTuple
+
+import numpy as np
 
 from bitlinear.backends.base import BackendUnavailable
 
 FORCING_VARIABLE = "BITLINEAR_CPU_ISA"
+ON_X86 = platform.machine().lower() in ("x86_64", "amd64")
 
 
 class InstructionSet(NamedTuple):
@@ -14,6 +18,11 @@ class InstructionSet(NamedTuple):
     lanes: int  # 32-bit words in a vector
     registers: int
     features: tuple[str, ...]  # in LLVM's spelling
+
+    @property
+    def llvm_features(self) -> str:
+        implied = ("f16c",) if "avx2" in self.features else ()  # no CPU has AVX2 without it
+        return ",".join(f"+{feature}" for feature in self.features + implied)
 
 
 _AVX2 = ("avx2", "fma")
@@ -26,6 +35,7 @@ INSTRUCTION_SETS = (
     InstructionSet("avx512", 16, 32, _AVX512),
     InstructionSet("avx2-vnni", 8, 16, (*_AVX2, "avxvnni")),
     InstructionSet("avx2", 8, 16, _AVX2),
+    InstructionSet("neon-dotprod", 4, 32, ("neon", "dotprod")),
     InstructionSet("portable", 4, 32, ()),
 )
 
@@ -48,10 +58,11 @@ def supported() -> list[InstructionSet]:
 
 @cache
 def host_features() -> frozenset[str]:
+    if not ON_X86:  # LLVM does not report ARM's dot product on every system, and NumPy does
+        extensions = np.show_config("dicts")["SIMD Extensions"]
+        present = {*extensions.get("baseline", ()), *extensions.get("found", ())}
+        return frozenset(("neon", "dotprod") if "ASIMDDP" in present else ())
     from llvmlite import binding
 
-    try:
-        features = binding.get_host_cpu_features()
-    except RuntimeError:  # LLVM cannot read them on every system
-        return frozenset()
+    features = binding.get_host_cpu_features()
     return frozenset(name for name, present in features.items() if present)

@@ -5,23 +5,35 @@ instructions to the function being compiled. So Python's own loops and `if`s unr
 while `e.range` and `e.when` emit the loops and branches that remain at run time.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils
 
+from bitlinear.backends.cpu.instruction_sets import InstructionSet
+
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F32 = ir.FloatType()
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
+_FLOAT_BITS = {F16: 16, F32: 32, F64: 64}
+VOID = ir.VoidType()
 Vector = ir.VectorType
-Operand: TypeAlias = "Value | float | list[int]"
+Operand: TypeAlias = "Value | float | Sequence[float]"
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[["Value", Operand], "Value"]:
     def emit(self: "Value", other: Operand) -> "Value":
-        instruction = getattr(self.builder, on_floats if self.element == F32 else on_integers)
+        instruction = getattr(self.builder, on_floats if self.is_float else on_integers)
         return self._wrap(instruction(self.raw, self.like(other).raw))
+
+    return emit
+
+
+def _comparison(sign: str) -> Callable[["Value", Operand], "Value"]:
+    def emit(self: "Value", other: Operand) -> "Value":
+        compare = self.builder.fcmp_ordered if self.is_float else self.builder.icmp_signed
+        return self._wrap(compare(sign, self.raw, self.like(other).raw))
 
     return emit
 
@@ -33,30 +45,32 @@ class Value:
         self.builder, self.raw, self.type = builder, raw, raw.type
         self.lanes: int = getattr(raw.type, "count", 0)
         self.element = raw.type.element if self.lanes else raw.type
+        self.is_float = self.element in _FLOAT_BITS
 
     __add__ = __radd__ = _operator("add", "fadd")
     __mul__ = __rmul__ = _operator("mul", "fmul")
     __sub__ = _operator("sub", "fsub")
     __truediv__ = _operator("", "fdiv")
     __floordiv__ = _operator("udiv")
+    __mod__ = _operator("urem")
     __and__ = _operator("and_")
     __or__ = _operator("or_")
     __xor__ = _operator("xor")
     __lshift__ = _operator("shl")
     __rshift__ = _operator("lshr")
     shift_right_signed = _operator("ashr")
+    __lt__ = _comparison("<")
+    __gt__ = _comparison(">")
+    __ge__ = _comparison(">=")
+    equals = _comparison("==")
 
-    def __lt__(self, other: Operand) -> "Value":
-        return self._wrap(self.builder.icmp_signed("<", self.raw, self.like(other).raw))
-
-    def __gt__(self, other: Operand) -> "Value":
-        return self.like(other) < self
+    def __getitem__(self, lanes: int | slice) -> "Value":
+        if isinstance(lanes, slice):
+            return self.shuffle(range(self.lanes)[lanes])
+        return self._wrap(self.builder.extract_element(self.raw, I32(lanes)))
 
     def __bool__(self) -> bool:
         raise TypeError("a value is unknown until run time: branch with Emitter.when")
-
-    def equals(self, other: Operand) -> "Value":
-        return self._wrap(self.builder.icmp_signed("==", self.raw, self.like(other).raw))
 
     def select(self, if_true: "Value", if_false: Operand) -> "Value":
         return self._wrap(self.builder.select(self.raw, if_true.raw, if_true.like(if_false).raw))
@@ -73,7 +87,7 @@ class Value:
         return self._wrap(self.builder.bitcast(self.raw, _shaped(element, lanes)))
 
     def convert(self, instruction: str, element: Any) -> "Value":
-        """Convert each lane with "zext", "trunc" or "sitofp"."""
+        """Convert each lane with an instruction such as "zext", "trunc" or "sitofp"."""
         convert = getattr(self.builder, instruction)
         return self._wrap(convert(self.raw, _shaped(element, self.lanes)))
 
@@ -84,10 +98,14 @@ class Value:
         mask = ir.Constant(Vector(I32, len(picks)), picks)
         return self._wrap(self.builder.shuffle_vector(self.raw, other, mask))
 
+    def padded(self, lanes: int) -> "Value":
+        """This vector followed by zeros."""
+        return self.shuffle((min(lane, self.lanes) for lane in range(lanes)), self.like(0))
+
     def like(self, other: Operand) -> "Value":
         """`other` with the type of this value."""
         if not isinstance(other, Value):
-            spread = self.lanes and not isinstance(other, list)
+            spread = self.lanes and not isinstance(other, Sequence)
             return self._wrap(ir.Constant(self.type, [other] * self.lanes if spread else other))
         if other.lanes or not self.lanes:
             return other
@@ -116,8 +134,8 @@ class Variable:
 
 
 class Emitter:
-    def __init__(self, builder: ir.IRBuilder) -> None:
-        self.builder = builder
+    def __init__(self, builder: ir.IRBuilder, isa: InstructionSet) -> None:
+        self.builder, self.isa = builder, isa
 
     def constant(self, kind: Any, value: Operand) -> Value:
         return Value(self.builder, ir.Constant(kind, None)).like(value)
@@ -142,16 +160,28 @@ class Emitter:
         """Ask for a cache line. This is only a hint, so the address need not be valid."""
         pointer = Value(self.builder, self._pointer(address, I8))
         read, keep_in_l2, data = (self.constant(I32, flag) for flag in (0, 2, 1))
-        self.call("llvm.prefetch.p0", ir.VoidType(), pointer, read, keep_in_l2, data)
+        self.call("llvm.prefetch.p0", VOID, pointer, read, keep_in_l2, data)
 
-    def fetch_and_increment(self, address: Value) -> Value:
+    def fetch_and_add(self, address: Value, amount: Operand) -> Value:
+        """Atomic. Whoever reads the sum by `load_acquire` sees this thread's earlier stores."""
+        pointer, addend = self._pointer(address, I64), self.constant(I64, amount).raw
+        return Value(self.builder, self.builder.atomic_rmw("add", pointer, addend, "release"))
+
+    def load_acquire(self, address: Value) -> Value:
         pointer = self._pointer(address, I64)
-        return Value(self.builder, self.builder.atomic_rmw("add", pointer, I64(1), "monotonic"))
+        return Value(self.builder, self.builder.load_atomic(pointer, "acquire", 8))
 
-    def multiply_add(self, left: Value, right: Operand, addend: Value) -> Value:
-        return self.call(
-            f"llvm.fmuladd.v{left.lanes}f32", left.type, left, left.like(right), addend
-        )
+    def multiply_add(self, left: Value, right: Operand, addend: Operand) -> Value:
+        return self.intrinsic("fmuladd", left, left.like(right), left.like(addend))
+
+    def intrinsic(self, name: str, first: Value, *others: Value) -> Value:
+        """One of LLVM's functions of floats, such as "sqrt" or "fabs"."""
+        shape = f"v{first.lanes}" if first.lanes else ""
+        return self.call(f"llvm.{name}.{shape}f{_bits(first.element)}", first.type, first, *others)
+
+    def call_address(self, address: Value, *arguments: Value) -> None:
+        signature = ir.FunctionType(VOID, [argument.type for argument in arguments])
+        self.builder.call(self._pointer(address, signature), [each.raw for each in arguments])
 
     def call(self, name: str, result: Any, *arguments: Value) -> Value:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -160,16 +190,31 @@ class Emitter:
 
     def range(self, start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Value]:
         """Emit a loop: the body of the Python `for` runs once, and becomes the loop's body."""
-        builder, index = self.builder, Variable(self.constant(I64, start))
+        index = Variable(self.constant(I64, start))
+        for _ in self.loop(lambda: index.value < stop):
+            yield index.value
+            index.value += step
+
+    def loop(self, condition: Callable[[], Value]) -> Iterator[None]:
+        """Like `range`, for as long as the condition holds."""
+        builder = self.builder
         test, body, end = (builder.append_basic_block(name) for name in ("test", "body", "end"))
         builder.branch(test)
         builder.position_at_end(test)
-        builder.cbranch((index.value < stop).raw, body, end)
+        builder.cbranch(condition().raw, body, end)
         builder.position_at_end(body)
-        yield index.value
-        index.value += step
+        yield
         builder.branch(test).set_metadata("llvm.loop", self._without_unrolling())
         builder.position_at_end(end)
+
+    def runs(self, count: int, length: int = 16) -> Iterator[tuple[Value, int]]:
+        """(start, length) for runs that cover `count` values: a loop, then the shorter rest."""
+        whole = count - count % length
+        if whole:
+            for start in self.range(0, whole, length):
+                yield start, length
+        if whole < count:
+            yield self.constant(I64, whole), count - whole
 
     def when(self, condition: Value) -> AbstractContextManager[None]:
         return self.builder.if_then(condition.raw)
@@ -186,8 +231,23 @@ class Emitter:
         return self.builder.inttoptr(address.raw, kind.as_pointer())
 
 
+class Record:
+    """The int64 fields at an address, as attributes. They are loaded here, outside any later loop,
+    and LLVM drops those that go unused."""
+
+    def __init__(self, e: Emitter, address: Value, names: Sequence[str]) -> None:
+        self._address, self._names = address, names
+        self._fields = {name: e.load(self.address_of(name), I64) for name in names}
+
+    def __getattr__(self, name: str) -> Value:
+        return self._fields[name]
+
+    def address_of(self, name: str) -> Value:
+        return self._address + 8 * self._names.index(name)
+
+
 def _bits(element: Any) -> int:
-    return 32 if element == F32 else element.width
+    return _FLOAT_BITS.get(element) or element.width
 
 
 def _shaped(element: Any, lanes: int) -> Any:

@@ -1,6 +1,6 @@
 """Move runs of float16, bfloat16 or float32 values to and from float32 vectors.
 
-The conversions use integer instructions, which every CPU has. All round to nearest even.
+The conversions need only integer instructions, which every CPU has. All round to nearest even.
 """
 
 from collections.abc import Callable, Iterator
@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from bitlinear.backends.cpu.codegen.emitter import F32, I16, I32, Emitter, Value, Vector
+from bitlinear.backends.cpu.codegen.emitter import F16, F32, I8, I16, I32, Emitter, Value, Vector
 
 MAGNITUDE = 0x7FFFFFFF
 INFINITY = 0x7F800000
+# Adding this to a small float32 rounds it to nearest even, and leaves the integer in the low bits.
+ROUNDER = 1.5 * 2**23
 
 _LANES = 16
 _HALF_REBIAS = (127 - 15) << 23
@@ -55,6 +57,31 @@ _FORMATS = {
 }
 # Kernels learn their dtypes at run time, as these numbers, so that one build serves them all.
 DTYPE_CODES = {dtype: code for code, dtype in enumerate(_FORMATS)}
+
+
+def load(
+    e: Emitter, array: Value, index: Value | int, lanes: int, dtype: torch.dtype = torch.float32
+) -> Value:
+    """`array[index:index + lanes]` as float32, for a dtype known at compile time, or int8."""
+    address = array + index * dtype.itemsize
+    if dtype == torch.int8:
+        return e.load(address, Vector(I8, lanes)).convert("sitofp", F32)
+    if dtype == torch.float16 and e.isa.features:
+        return e.load(address, Vector(F16, lanes)).convert("fpext", F32)
+    form = _FORMATS[dtype]
+    return form.to_float32(e.load(address, Vector(form.stored, lanes)).convert("zext", I32))
+
+
+def store(
+    e: Emitter, array: Value, index: Value | int, values: Value, dtype: torch.dtype = torch.float32
+) -> None:
+    e.store(array + index * dtype.itemsize, narrowed(values, dtype))
+
+
+def narrowed(values: Value, dtype: torch.dtype) -> Value:
+    """The bits of a float32 vector in `dtype`, as integers."""
+    form = _FORMATS[dtype]
+    return form.from_float32(values).convert("trunc", form.stored)
 
 
 def read(

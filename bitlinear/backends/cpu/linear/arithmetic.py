@@ -13,10 +13,9 @@ and the activations are arranged in that order once a call.
 from collections.abc import Iterator
 
 from bitlinear.backends.base import INT8_FLOOR, INT8_LIMIT
-from bitlinear.backends.cpu.codegen import floats
+from bitlinear.backends.cpu.codegen import floats, integers
 from bitlinear.backends.cpu.codegen.emitter import (
     F32,
-    I8,
     I16,
     I32,
     Emitter,
@@ -29,10 +28,6 @@ from bitlinear.packing import GROUP_MULTIPLE, TRITS_PER_BYTE
 
 BLOCK = GROUP_MULTIPLE
 BLOCK_BYTES = BLOCK // TRITS_PER_BYTE
-
-_LOW_BITS = 0x55555555
-# Adding this to a small float32 rounds it to nearest even, and leaves the integer in the low bits.
-_ROUNDER = 1.5 * 2**23
 
 
 class Float32:
@@ -84,7 +79,7 @@ class Float32:
         e.store(row + block * self.block_words * 4, words)
 
     def _recode(self, codes: Value) -> Value:
-        return codes | codes >> 1 & _LOW_BITS
+        return codes | codes >> 1 & integers.LOW_BITS
 
     def _isolate(self, codes: Value, positions: list[int]) -> Value:
         return codes << [30 - position for position in positions] & 0xC0000000
@@ -116,29 +111,16 @@ class Int8(Float32):
 
     def __init__(self, isa: InstructionSet) -> None:
         super().__init__(isa)
-        self._vnni = any(feature.endswith("vnni") for feature in isa.features)
         # 16-bit sums may wrap, but less the zero point's share they fit: max_steps * 2 * 127.
-        self.partial_type = self.words if self._vnni else Vector(I16, 2 * isa.lanes)
+        self.partial_type = integers.sums_type(isa)
         if not isa.features:
             self.registers //= 2  # the portable `dot` needs the rest to split bytes
 
     def dot(self, e: Emitter, partial: Value, weights: Value, inputs: Value) -> Value:
-        if self._vnni:
-            name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
-            return e.call(name, self.words, partial, weights, inputs)
-        if self.isa.features:
-            name = "avx512.pmaddubs.w.512" if self.lanes == 16 else "avx2.pmadd.ub.sw"
-            operands = (weights.bitcast(I8), inputs.bitcast(I8))
-            return partial + e.call(f"llvm.x86.{name}", self.partial_type, *operands)
-        weights, inputs = weights.bitcast(I16), inputs.bitcast(I16)
-        partial += (weights & 0xFF) * (inputs << 8).shift_right_signed(8)
-        return partial + (weights >> 8) * inputs.shift_right_signed(8)
+        return integers.dot(e, partial, weights, inputs)
 
     def to_floats(self, e: Emitter, partial: Value) -> Value:
-        if not self._vnni:
-            pairs = partial.bitcast(I32)
-            partial = (pairs << 16).shift_right_signed(16) + pairs.shift_right_signed(16)
-        return partial.convert("sitofp", F32)
+        return integers.to_floats(e, partial)
 
     def arrange(self, e: Emitter, row: Value, blocks: Value) -> Value:
         # Compared as integers, magnitudes keep their order and NaN comes out on top.
@@ -149,12 +131,12 @@ class Int8(Float32):
         peak = e.call(f"llvm.vector.reduce.smax.v{self.lanes}i32", I32, largest.value)
         factor = e.constant(F32, 1.0) / peak.bitcast(F32) * INT8_LIMIT
         for block in e.range(0, blocks):
-            rounded = e.load(row + block * BLOCK * 4, Vector(F32, BLOCK)) * factor + _ROUNDER
+            rounded = e.load(row + block * BLOCK * 4, Vector(F32, BLOCK)) * factor + floats.ROUNDER
             self._store_block(e, row, block, rounded.bitcast(I32) & 0xFF)
         return (peak < floats.INFINITY).select(factor * -1.0, float("nan"))
 
     def _recode(self, codes: Value) -> Value:
-        return codes ^ (codes >> 1 & _LOW_BITS ^ _LOW_BITS)
+        return integers.one_minus_trits(codes)
 
     def _isolate(self, codes: Value, positions: list[int]) -> Value:
         return codes >> positions & 0x03030303

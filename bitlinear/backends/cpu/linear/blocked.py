@@ -9,6 +9,7 @@ word of them is broadcast.
 from collections.abc import Iterable
 
 from bitlinear.backends.cpu.codegen.emitter import F32, I32, Emitter, Value, Variable, Vector
+from bitlinear.backends.cpu.codegen.vectors import transposed
 from bitlinear.backends.cpu.linear.arithmetic import BLOCK, BLOCK_BYTES, Arithmetic, Float32
 from bitlinear.backends.cpu.linear.compiler import VARIANTS, Worker, vector_code
 from bitlinear.backends.cpu.linear.job import TILE_N, Job
@@ -275,14 +276,6 @@ def _transpose(
     source: Value,
     source_stride: Value,
 ) -> None:
-    """Transpose a square of words, by interleaving its upper and lower rows log2(lanes) times."""
-    lanes, half = math.lanes, math.lanes // 2
-    rows = [e.load(source + row * source_stride, math.words) for row in range(lanes)]
-    for _ in range(half.bit_length()):
-        rows = [
-            upper.shuffle((start + lane // 2 + lane % 2 * lanes for lane in range(lanes)), lower)
-            for upper, lower in zip(rows[:half], rows[half:], strict=True)
-            for start in (0, half)
-        ]
-    for index, row in enumerate(rows):
+    rows = [e.load(source + row * source_stride, math.words) for row in range(math.lanes)]
+    for index, row in enumerate(transposed(rows)):
         e.store(target + index * target_stride, row)

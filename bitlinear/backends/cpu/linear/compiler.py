@@ -1,25 +1,20 @@
 """Join vector code to Numba, compile kernels, and keep them in Numba's disk cache."""
 
 import ctypes
-import hashlib
-import platform
-import warnings
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import binding
 from numba.core import cgutils, types
 from numba.core.ccallback import CFunc
 from numba.extending import intrinsic
 
 from bitlinear.backends.base import BackendUnavailable
-from bitlinear.backends.cpu.codegen.disk_cache import CheckedCache
-from bitlinear.backends.cpu.codegen.emitter import I64, Emitter, Value
-from bitlinear.backends.cpu.instruction_sets import INSTRUCTION_SETS, InstructionSet
+from bitlinear.backends.cpu.codegen.disk_cache import CheckedCache, fingerprint, warn_uncached
+from bitlinear.backends.cpu.codegen.emitter import I64, Emitter, Record, Value
+from bitlinear.backends.cpu.instruction_sets import INSTRUCTION_SETS, ON_X86, InstructionSet
 from bitlinear.backends.cpu.linear.arithmetic import Bfloat16, Float32, Int8
 from bitlinear.backends.cpu.linear.job import JOB_FIELDS, Job
 from bitlinear.backends.cpu.threads import Kernel
@@ -39,11 +34,11 @@ def vector_code(emit: Callable[..., Value | None]) -> Any:
         arithmetic = VARIANTS[variant.literal_value]
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            e = Emitter(builder)
+            e = Emitter(builder, arithmetic.isa)
             _restrict(builder.function, arithmetic.isa)
             address = Value(builder, builder.ptrtoint(arguments[1], I64))
             values = [Value(builder, raw) for raw in cgutils.unpack_tuple(builder, arguments[2])]
-            result = emit(e, arithmetic, _JobReader(e, address), *values)
+            result = emit(e, arithmetic, Record(e, address, JOB_FIELDS), *values)
             return I64(0) if result is None else result.raw
 
         return types.int64(variant, job, types.StarArgTuple.from_types(integers)), generate
@@ -52,24 +47,10 @@ def vector_code(emit: Callable[..., Value | None]) -> Any:
     return intrinsic(prefer_literal=True)(typer)
 
 
-class _JobReader:
-    """Loads the job's fields on entry, outside any loop. LLVM drops those that go unused."""
-
-    def __init__(self, e: Emitter, address: Value) -> None:
-        self._address = address
-        for name in JOB_FIELDS:
-            setattr(self, name, e.load(self.address_of(name), I64))
-
-    def address_of(self, name: str) -> Value:
-        return self._address + 8 * JOB_FIELDS.index(name)
-
-
 def _restrict(function: Any, isa: InstructionSet) -> None:
     """Keep LLVM to the instruction set, so that a forced one gives the code its CPUs would get."""
-    if platform.machine().lower() not in ("x86_64", "amd64"):
-        return
-    features = ",".join(f"+{feature}" for feature in isa.features)
-    target = f'"target-cpu"="x86-64" "tune-cpu"="generic" "target-features"="{features}"'
+    cpu = '"target-cpu"="x86-64" "tune-cpu"="generic" ' if ON_X86 else ""
+    target = f'{cpu}"target-features"="{isa.llvm_features}"'
     set.add(function.attributes, target)  # llvmlite's own `add` knows no string attributes
     function.attributes.add("noinline")
 
@@ -79,18 +60,13 @@ def compile_kernel(make_worker: Callable[[int], Worker], variant: int) -> Kernel
     """The worker as a C function of the job's address."""
     worker, arithmetic = make_worker(variant), VARIANTS[variant]
     # Cache files and symbols are named after the function, so the name holds all that may vary.
-    parts = (worker.__name__, arithmetic.isa.name, type(arithmetic).__name__, _fingerprint())
+    parts = (worker.__name__, arithmetic.isa.name, type(arithmetic).__name__, fingerprint())
     worker.__qualname__ = "_".join(parts).replace("-", "_")
     try:
         return _compile(worker, cached=True)
     except BackendUnavailable as error:
         kernel = _compile(worker, cached=False)
-        warnings.warn(
-            f"bitlinear cannot use its cache of CPU kernels ({error.__cause__}), so each process "
-            "compiles them again. To repair: set NUMBA_CACHE_DIR to an empty, writable folder",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+        warn_uncached(error.__cause__)
         return kernel
 
 
@@ -111,12 +87,3 @@ def _compile(worker: Worker, cached: bool) -> Kernel:
     kernel: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled.address)
     kernel.compiled = compiled  # owns the machine code
     return kernel
-
-
-@cache
-def _fingerprint() -> str:
-    """Of the kernels' sources and the CPU, so that machines can share a cache folder."""
-    digest = hashlib.sha256(binding.get_host_cpu_name().encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(source.read_bytes())
-    return digest.hexdigest()[:12]

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cpu.codegen.floats import DTYPE_CODES
 from bitlinear.backends.cpu.linear.arithmetic import BLOCK, BLOCK_BYTES
+from bitlinear.backends.cpu.memory import whole_lines
 from bitlinear.packing import TRITS_PER_BYTE, ceil_div
 
 # The output features of an N tile: a multiple of every register tile's width.
 TILE_N = 48
-CACHE_LINE = 64
 
 
 class Plan(NamedTuple):
@@ -72,7 +72,3 @@ def make_plan(problem: Problem, kernel_bytes: int, input_rows: int) -> Plan:
         rows_at=rows_at,
         scratch_bytes=rows_at + input_rows * blocks * BLOCK * 4,
     )
-
-
-def whole_lines(size: int) -> int:
-    return ceil_div(size, CACHE_LINE) * CACHE_LINE

@@ -1,6 +1,5 @@
 """One layer's GEMM: pick the kernel, find scratch memory, describe the job and run it."""
 
-import threading
 
 import numpy as np
 import torch
@@ -11,7 +10,8 @@ from bitlinear.backends.cpu.instruction_sets import InstructionSet
 from bitlinear.backends.cpu.linear import blocked, streaming
 from bitlinear.backends.cpu.linear.arithmetic import BLOCK, Bfloat16, Float32, Int8
 from bitlinear.backends.cpu.linear.compiler import VARIANTS, compile_kernel
-from bitlinear.backends.cpu.linear.job import CACHE_LINE, JOB_STRUCT, Plan, make_plan, whole_lines
+from bitlinear.backends.cpu.linear.job import JOB_STRUCT, Plan, make_plan
+from bitlinear.backends.cpu.memory import Memory, kept_memory, whole_lines
 from bitlinear.packing import ceil_div, row_slices
 
 _JOB_BYTES = whole_lines(JOB_STRUCT.size)
@@ -19,9 +19,6 @@ _MAX_PANEL_BYTES = 16 << 20
 _FILL_DOTS_PER_BLOCK = 16  # putting a block of input in a panel takes about as long as these
 # A task is a run of N tiles. Several to a thread let a fast core make up for a slow one.
 _TASKS_PER_THREAD = 4
-
-# Each calling thread keeps its job and scratch: allocating them takes as long as a small GEMM.
-_kept = threading.local()
 
 
 class CpuProduct:
@@ -63,7 +60,7 @@ class CpuProduct:
         multiply = compile_kernel(blocked.make_worker, self._variant)
         panel_bytes = blocked.panel_bytes(self._math, self._blocks)
         slices = list(row_slices(ceil_div(rows, lanes), panel_bytes, _MAX_PANEL_BYTES))
-        panels = _Memory(slices[0].stop * panel_bytes)
+        panels = Memory(slices[0].stop * panel_bytes)
         # Other threads can only take the panels after the first.
         fill_threads = threads.threads_for((rows - lanes) * self._blocks * _FILL_DOTS_PER_BLOCK)
         for some in slices:
@@ -81,25 +78,10 @@ class _Launcher:
 
     def launch(self, kernel: threads.Kernel, num_threads: int, *fields: int) -> None:
         """`fields` are the job's CALL_FIELDS."""
-        memory, size = (
-            getattr(_kept, "memory", None),
-            _JOB_BYTES + num_threads * self._scratch_bytes,
-        )
-        if memory is None or memory.size < size:
-            memory = _kept.memory = _Memory(size)
+        memory = kept_memory(_JOB_BYTES + num_threads * self._scratch_bytes)
         tasks, scratch = num_threads * _TASKS_PER_THREAD, memory.address + _JOB_BYTES
         JOB_STRUCT.pack_into(memory.view, 0, 0, 0, tasks, scratch, *fields, self._plan)
         threads.run(kernel, memory.address, num_threads)
-
-
-class _Memory:
-    """Uninitialised bytes that start on a cache line."""
-
-    def __init__(self, size: int) -> None:
-        array = np.empty(size + CACHE_LINE, np.uint8)
-        start = array.ctypes.data
-        self.size, self.address = size, whole_lines(start)
-        self.view = array[self.address - start :].data
 
 
 def _choose_variant(problem: Problem, isa: InstructionSet) -> int:

@@ -11,12 +11,12 @@ from bitlinear.backends.cpu.linear.job import TILE_N, Job
 
 @vector_code
 def claim_scratch(e: Emitter, math: Arithmetic, job: Job) -> Value:
-    return job.scratch + e.fetch_and_increment(job.address_of("next_thread")) * job.scratch_bytes
+    return job.scratch + e.fetch_and_add(job.address_of("next_thread"), 1) * job.scratch_bytes
 
 
 @vector_code
 def claim_task(e: Emitter, math: Arithmetic, job: Job) -> Value:
-    return e.fetch_and_increment(job.address_of("next_task"))
+    return e.fetch_and_add(job.address_of("next_task"), 1)
 
 
 @vector_code

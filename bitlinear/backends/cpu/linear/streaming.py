@@ -2,6 +2,7 @@
 once. Lanes run along the inputs, and are summed at the end of each output."""
 
 from bitlinear.backends.cpu.codegen.emitter import F32, I64, Emitter, Value, Variable
+from bitlinear.backends.cpu.codegen.vectors import sum_each
 from bitlinear.backends.cpu.linear.arithmetic import BLOCK, BLOCK_BYTES, Arithmetic
 from bitlinear.backends.cpu.linear.compiler import Worker, vector_code
 from bitlinear.backends.cpu.linear.job import TILE_N, Job
@@ -131,22 +132,4 @@ def _multiply_tile(
                     group_end.value = (group_end.value + job.group_blocks).min(job.blocks)
                 span_end.value = (span_end.value + span_blocks).min(group_end.value)
     for row, row_totals in zip(rows, totals, strict=True):
-        e.store(
-            scratch + (row * TILE_N + first) * 4, _sum_lanes([each.value for each in row_totals])
-        )
-
-
-def _sum_lanes(vectors: list[Value]) -> Value:
-    """One vector that holds the sum of each of `vectors`."""
-    count = len(vectors)
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [
-            left.shuffle(range(0, 2 * left.lanes, 2), right)
-            + left.shuffle(range(1, 2 * left.lanes, 2), right)
-            for left, right in pairs
-        ]
-    sums = vectors[0]
-    while sums.lanes > count:
-        sums = sums.shuffle(range(0, sums.lanes, 2)) + sums.shuffle(range(1, sums.lanes, 2))
-    return sums
+        e.store(scratch + (row * TILE_N + first) * 4, sum_each([each.value for each in row_totals]))

@@ -1,0 +1,1 @@
+"""Kernels for programs, each specialised on a format and on sizes."""

@@ -1,0 +1,215 @@
+"""Add GEMMs and lookups to a program: choose the kernel, and cut its work into tasks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from bitlinear.backends.cpu.instruction_sets import InstructionSet
+from bitlinear.backends.cpu.kernels import gemm, gemv, rows
+from bitlinear.backends.cpu.kernels.matrices import Layout
+from bitlinear.backends.cpu.kernels.quantize import DigitQuantizer, Quantizer
+from bitlinear.backends.cpu.memory import BufferPool
+from bitlinear.backends.cpu.program import Argument, Program
+from bitlinear.backends.decoder import Gate, Norm, Rotation
+from bitlinear.packing import ceil_div
+
+# From so many rows a matrix, the GEMM is faster though most of its panel is padding.
+LEAST_GEMM_ROWS = 8
+_GEMV_TASK_BYTES = 16 << 10
+_GEMM_TASK_LINES = 512  # outputs times bases
+_FLOAT_ROWS = 48  # whose float32 activations fit the L2 cache
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    layout: Layout
+    codes: torch.Tensor
+    scales: torch.Tensor | None
+    bias: torch.Tensor | None = None
+    factor: float = 1.0
+
+    @property
+    def arguments(self) -> dict[str, Argument]:
+        return {"codes": self.codes, "scales": self.scales, "height": self.codes.shape[-2]}
+
+
+class Input(NamedTuple):
+    """Rows as a GEMM takes them."""
+
+    values: torch.Tensor
+    rows: int
+    quantizer: Quantizer | None
+
+
+class Routes(NamedTuple):
+    """Output row `r` is that of input row `r // top_k` with expert `choices[r]`."""
+
+    choices: torch.Tensor
+    top_k: int
+    slots: torch.Tensor | None = None  # for the GEMM: see `sorted_slots`
+
+
+def choose_quantizer(
+    layout: Layout, int8: bool, dtype: torch.dtype, many_rows: bool, isa: InstructionSet
+) -> Quantizer | None:
+    """What keeps float activations at least as accurate as rounding them to `dtype` would."""
+    if not layout.ternary:
+        return None
+    if many_rows:
+        terms = 1 if int8 or dtype == torch.bfloat16 else 2
+        return Quantizer(layout.in_features, min(layout.span, gemm.LONGEST_SPAN), terms, int8)
+    terms = 1 if int8 or dtype != torch.float32 else 2
+    return DigitQuantizer(layout.in_features, layout.span, terms, int8, 16 * isa.lanes)
+
+
+def sorted_slots(choices: torch.Tensor, experts: int) -> torch.Tensor:
+    """The output rows by expert, each expert's padded with -1 to whole panels."""
+    ordered, order = choices.flatten().sort(stable=True)
+    counts = ordered.bincount(minlength=experts)
+    padding = -counts % gemm.PANEL_ROWS
+    slots = order.new_full((len(order) + int(padding.sum()),), -1)
+    places = torch.arange(len(order), device="cpu") + (padding.cumsum(0) - padding)[ordered]
+    return slots.index_copy_(0, places, order)
+
+
+class Launcher:
+    def __init__(self, program: Program, buffers: BufferPool) -> None:
+        self.program, self.buffers = program, buffers
+
+    def prepare(
+        self,
+        x: torch.Tensor,
+        quantizer: Quantizer | None,
+        up: torch.Tensor | None = None,
+        gate: Gate | None = None,
+        norms: Sequence[Norm] = (),
+        rotation: Rotation | None = None,
+        barrier: bool = True,
+    ) -> Input:
+        """`x` and `up` are float32, and their rows are equally far apart."""
+        count, width = x.shape
+        out = self.buffers.take(count, quantizer.row_bytes // 4 if quantizer else width)
+        block, signs = (rotation.block_size, rotation.signs) if rotation else (0, None)
+        first, second = [*(norm.weight for norm in norms), None, None][:2]
+        self.program.add(
+            rows.Prepare(width, gate, tuple(map(rows.RmsNorm.of, norms)), block, quantizer),
+            count,
+            rows.row_scratch_bytes(width),
+            work=(count - 1) * width,
+            barrier=barrier,
+            **dict(
+                x=x,
+                up=up,
+                stride=x.stride(0),
+                first_norm=first,
+                second_norm=second,
+                signs=signs,
+                out=out,
+            ),
+        )
+        return Input(out, count, quantizer)
+
+    def arrange(self, x: Input, routes: Routes | None = None) -> Input:
+        """Transpose into panels, if the input is for the GEMM."""
+        quantizer = x.quantizer
+        if quantizer is None or isinstance(quantizer, DigitQuantizer):
+            return x
+        slots, top_k = (routes.slots, routes.top_k) if routes else (None, 1)
+        count = x.rows if slots is None else len(slots)
+        tasks = ceil_div(count, gemm.PANEL_ROWS) * quantizer.spans * quantizer.terms
+        panels = self.buffers.take(tasks, gemm.span_bytes(quantizer), torch.uint8)
+        kernel = gemm.FillPanels(quantizer)
+        self.program.add(
+            kernel, tasks, x=x.values, panels=panels, rows=count, slots=slots, top_k=top_k
+        )
+        return Input(panels, count, quantizer)
+
+    def multiply(
+        self,
+        weights: Weights,
+        x: Input,
+        out: torch.Tensor,
+        routes: Routes | None = None,
+        accumulate: bool = False,
+        barrier: bool = True,
+    ) -> None:
+        """Fill float32 `out`, or add to it, from an arranged input."""
+        layout, isa, (out_rows, features) = weights.layout, self.program.isa, out.shape
+        bias_dtype = None if weights.bias is None else weights.bias.dtype
+        choices, top_k, slots = routes or (None, 1, None)
+        add = partial(
+            self.program.add,
+            work=out.numel() * layout.row_bytes * layout.bases // 8,
+            **weights.arguments,
+            **dict(
+                out_features=features,
+                bias=weights.bias,
+                factor=float(weights.factor),
+                accumulate=accumulate,
+            ),
+            **dict(choices=choices, top_k=top_k, slots=slots, barrier=barrier),
+        )
+        if x.quantizer and not isinstance(x.quantizer, DigitQuantizer):
+            panels = ceil_div(x.rows, gemm.PANEL_ROWS)
+            size = _gemm_task_features(features, panels, layout.bases)
+            blocked = gemm.TernaryGemm(layout, x.quantizer, bias_dtype)
+            tasks = panels * ceil_div(features, size)
+            add(
+                blocked,
+                tasks,
+                blocked.scratch_bytes(size),
+                x=x.values,
+                rows=x.rows,
+                out=out,
+                task_features=size,
+            )
+            return
+        kernel: gemv.TernaryGemv | gemv.FloatGemv
+        if x.quantizer:
+            kernel = gemv.TernaryGemv(layout, x.quantizer, bias_dtype)
+        else:
+            height = 1 if routes or x.rows == 1 else 3 if isa.lanes < 16 or x.rows < 4 else 6
+            kernel = gemv.FloatGemv(layout, bias_dtype, height)
+        size = gemv.REGISTER_TILE * ceil_div(
+            _GEMV_TASK_BYTES, gemv.REGISTER_TILE * layout.row_bytes * layout.bases
+        )
+        tasks = ceil_div(features, size)
+        add = partial(add, kernel, scratch_bytes=kernel.scratch_bytes, task_features=size)
+        if routes:
+            add(tasks * out_rows, x=x.values, rows=1, out=out)
+            return
+        for top in range(0, x.rows, _FLOAT_ROWS):
+            some = slice(top, top + _FLOAT_ROWS)
+            first = {"barrier": False} if top else {"streams": weights.codes}
+            add(tasks, x=x.values[some], rows=len(out[some]), out=out[some], **first)
+
+    def look_up(
+        self,
+        weights: Weights,
+        ids: torch.Tensor | None,
+        out: torch.Tensor,
+        rotation: Rotation | None = None,
+        inverse: bool = True,
+    ) -> None:
+        width = weights.layout.in_features
+        block, signs = (rotation.block_size, rotation.signs) if rotation else (0, None)
+        self.program.add(
+            rows.Lookup(weights.layout, out.dtype, block, inverse),
+            out.numel() // width,
+            rows.row_scratch_bytes(width),
+            work=(out.numel() - width) // 2,
+            **weights.arguments,
+            **dict(ids=ids, signs=signs, factor=float(weights.factor), out=out),
+        )
+
+
+def _gemm_task_features(features: int, panels: int, bases: int) -> int:
+    """Long tasks share their tables best, but the threads should get equally many."""
+    num_threads = torch.get_num_threads()
+    tiles = ceil_div(features * bases, _GEMM_TASK_LINES)
+    if tiles * panels < 4 * num_threads:
+        tiles = ceil_div(ceil_div(tiles * panels, num_threads) * num_threads, panels)
+    return ceil_div(features, tiles * gemm.FEATURE_MULTIPLE) * gemm.FEATURE_MULTIPLE
