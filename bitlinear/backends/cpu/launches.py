@@ -9,8 +9,9 @@ import torch
 
 from bitlinear.backends.cpu.instruction_sets import InstructionSet
 from bitlinear.backends.cpu.kernels import gemm, gemv, rows
+from bitlinear.backends.cpu.kernels.dots import DigitDots, DotQuantizer, FactorDots, WordDots
 from bitlinear.backends.cpu.kernels.matrices import Layout
-from bitlinear.backends.cpu.kernels.quantize import DigitQuantizer, Quantizer
+from bitlinear.backends.cpu.kernels.quantize import Quantizer
 from bitlinear.backends.cpu.memory import BufferPool
 from bitlinear.backends.cpu.program import Argument, Program
 from bitlinear.backends.decoder import Gate, Norm, Rotation
@@ -56,13 +57,17 @@ def choose_quantizer(
     layout: Layout, int8: bool, dtype: torch.dtype, many_rows: bool, isa: InstructionSet
 ) -> Quantizer | None:
     """What keeps float activations at least as accurate as rounding them to `dtype` would."""
-    if not layout.ternary:
+    if layout.dtype.is_floating_point:
         return None
-    if many_rows:
+    if many_rows and layout.ternary:
         terms = 1 if int8 or dtype == torch.bfloat16 else 2
         return Quantizer(layout.in_features, min(layout.span, gemm.LONGEST_SPAN), terms, int8)
     terms = 1 if int8 or dtype != torch.float32 else 2
-    return DigitQuantizer(layout.in_features, layout.span, terms, int8, 16 * isa.lanes)
+    if not layout.ternary:
+        return WordDots(layout.in_features, layout.span, terms, int8)
+    by_factors = isa.name == "avx2" and dtype == torch.bfloat16 and not int8
+    kind = FactorDots if by_factors else DigitDots
+    return kind(layout.in_features, layout.span, terms, int8, 16 * isa.lanes)
 
 
 def sorted_slots(choices: torch.Tensor, experts: int) -> torch.Tensor:
@@ -115,7 +120,7 @@ class Launcher:
     def arrange(self, x: Input, routes: Routes | None = None) -> Input:
         """Transpose into panels, if the input is for the GEMM."""
         quantizer = x.quantizer
-        if quantizer is None or isinstance(quantizer, DigitQuantizer):
+        if quantizer is None or isinstance(quantizer, DotQuantizer):
             return x
         slots, top_k = (routes.slots, routes.top_k) if routes else (None, 1)
         count = x.rows if slots is None else len(slots)
@@ -152,7 +157,7 @@ class Launcher:
             ),
             **dict(choices=choices, top_k=top_k, slots=slots, barrier=barrier),
         )
-        if x.quantizer and not isinstance(x.quantizer, DigitQuantizer):
+        if x.quantizer and not isinstance(x.quantizer, DotQuantizer):
             panels = ceil_div(x.rows, gemm.PANEL_ROWS)
             size = _gemm_task_features(features, panels, layout.bases)
             blocked = gemm.TernaryGemm(layout, x.quantizer, bias_dtype)
@@ -167,9 +172,9 @@ class Launcher:
                 task_features=size,
             )
             return
-        kernel: gemv.TernaryGemv | gemv.FloatGemv
+        kernel: gemv.IntegerGemv | gemv.FloatGemv
         if x.quantizer:
-            kernel = gemv.TernaryGemv(layout, x.quantizer, bias_dtype)
+            kernel = gemv.IntegerGemv(layout, x.quantizer, bias_dtype)
         else:
             height = 1 if routes or x.rows == 1 else 3 if isa.lanes < 16 or x.rows < 4 else 6
             kernel = gemv.FloatGemv(layout, bias_dtype, height)

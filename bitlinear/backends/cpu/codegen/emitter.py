@@ -209,12 +209,15 @@ class Emitter:
 
     def runs(self, count: int, length: int = 16) -> Iterator[tuple[Value, int]]:
         """(start, length) for runs that cover `count` values: a loop, then the shorter rest."""
-        whole = count - count % length
+        return ((number * length, size) for number, size in self.numbered_runs(count, length))
+
+    def numbered_runs(self, count: int, length: int) -> Iterator[tuple[Value, int]]:
+        whole, rest = divmod(count, length)
         if whole:
-            for start in self.range(0, whole, length):
-                yield start, length
-        if whole < count:
-            yield self.constant(I64, whole), count - whole
+            for number in self.range(0, whole):
+                yield number, length
+        if rest:
+            yield self.constant(I64, whole), rest
 
     def when(self, condition: Value) -> AbstractContextManager[None]:
         return self.builder.if_then(condition.raw)

@@ -1,4 +1,4 @@
-"""Dot products of unsigned weight bytes with signed activation bytes, on each instruction set."""
+"""Integer dot products, on each instruction set."""
 
 from typing import Any
 
@@ -20,7 +20,10 @@ def sums_type(isa: InstructionSet) -> Any:
 
 
 def dot(e: Emitter, sums: Value, weights: Value, inputs: Value) -> Value:
-    """Add each lane's products to that lane of `sums`. No weight is above 127."""
+    """Add each lane's products of unsigned `weights` and signed `inputs` to that lane of `sums`.
+
+    On ARM no weight may be above 127.
+    """
     isa, operands = e.isa, (weights.bitcast(I8), inputs.bitcast(I8))
     if "dotprod" in isa.features:
         return e.call("llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, *operands)
@@ -38,24 +41,24 @@ def dot(e: Emitter, sums: Value, weights: Value, inputs: Value) -> Value:
 def to_floats(e: Emitter, sums: Value) -> Value:
     """One float32 for each 32-bit lane."""
     if sums.element == I16 and e.isa.features:
-        name = "avx512.pmaddw.d.512" if e.isa.lanes == 16 else "avx2.pmadd.wd"
-        sums = e.call(f"llvm.x86.{name}", Vector(I32, e.isa.lanes), sums, sums.like(1))
+        sums = add_pairs(e, sums, sums.like(1))
     elif sums.element == I16:
         pairs = sums.bitcast(I32)
         sums = (pairs << 16).shift_right_signed(16) + pairs.shift_right_signed(16)
     return sums.convert("sitofp", F32)
 
 
-def planes(e: Emitter, codes: Value) -> list[Value]:
-    """For a vector of code bytes: `1 - t` of every byte's first trit, of its second, and so on."""
-    if "avx2" not in e.isa.features:
-        words = one_minus_trits(codes.bitcast(I32))
-        return [words >> shift & 0x03030303 for shift in (0, 2, 4, 6)]
+def add_pairs(e: Emitter, left: Value, right: Value) -> Value:
+    """The products of two vectors of int16, two to a 32-bit lane. On x86 those are adjacent."""
+    if "avx2" in e.isa.features:
+        name = "avx512.pmaddw.d.512" if e.isa.lanes == 16 else "avx2.pmadd.wd"
+        return e.call(f"llvm.x86.{name}", Vector(I32, e.isa.lanes), left, right)
+    products = left.convert("sext", I32) * right.convert("sext", I32)
+    return products[: e.isa.lanes] + products[e.isa.lanes :]
+
+
+def by_nibble(e: Emitter, table: list[int], nibbles: Value) -> Value:
+    """The entry of each byte in a table of 16. For x86."""
     name = "avx512.pshuf.b.512" if e.isa.lanes == 16 else "avx2.pshuf.b"
-    nibbles = [(codes.bitcast(I16) >> shift).bitcast(I8) & 0x0F for shift in (0, 4)]
-    tables = [[(1, 0, 2, 1)[lane >> shift & 3] for lane in range(codes.lanes)] for shift in (0, 2)]
-    return [
-        e.call(f"llvm.x86.{name}", codes.type, codes.like(table), nibble)
-        for nibble in nibbles
-        for table in tables
-    ]
+    entries = nibbles.like(table * (nibbles.lanes // 16))
+    return e.call(f"llvm.x86.{name}", nibbles.type, entries, nibbles)

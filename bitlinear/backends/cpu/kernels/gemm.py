@@ -188,9 +188,9 @@ class _Tile:
                 line, words = base * self.count + feature, []
                 for index in range(slices):
                     row = (self.first + feature + index).min(self.last)
-                    codes = layout.codes_at(job, base, row)
-                    e.prefetch(codes + column // TRITS_PER_BYTE + CACHE_LINE)
-                    words.append(code_bytes(e, codes, column, inputs, self.span).bitcast(I32))
+                    codes = layout.codes_at(job, base, row) + column // TRITS_PER_BYTE
+                    e.prefetch(codes + CACHE_LINE)
+                    words.append(code_bytes(e, codes, inputs, self.span).bitcast(I32))
                     scale = layout.scale(e, layout.scales_at(job, base, row), column)
                     e.store(self.scales + (line + index) * 4, scale)
                 for index, word in enumerate(transposed(words)):
@@ -205,31 +205,37 @@ class _Tile:
         self._fill_tables(x, e.constant(I64, last))
         x_scales = floats.load(e, x + self.span * CACHE_LINE, 0, PANEL_ROWS)
         for base in e.range(0, self.layout.bases):
+            first = base * self.count
+            offsets, earlier = (
+                self.offsets + (self.lines * last + first) * 8,
+                self.sums + first * CACHE_LINE,
+            )
             for feature in e.range(0, self.count):
-                line = base * self.count + feature
-                sums = self._look_up(last, line, opens=False).convert("sitofp", F32) * x_scales
+                sums = self._look_up(offsets + feature * 8) + e.load(
+                    earlier + feature * CACHE_LINE, _LEVELS
+                )
                 total = floats.load(e, self.totals, feature * PANEL_ROWS, PANEL_ROWS)
-                total = e.multiply_add(sums, e.load(self.scales + line * 4, F32), total)
+                scale = e.load(self.scales + (first + feature) * 4, F32)
+                total = e.multiply_add(sums.convert("sitofp", F32) * x_scales, scale, total)
                 floats.store(e, self.totals, feature * PANEL_ROWS, total)
 
     def _add_slice(self, x: Value, index: Value, opens: bool = False) -> None:
-        e = self.e
+        e, offsets = self.e, Variable(self.offsets + self.lines * index * 8)
         self._fill_tables(x, index)
-        for first in e.range(0, self.lines, 4):
-            for line in (first + step for step in range(4)):
-                e.store(self.sums + line * CACHE_LINE, self._look_up(index, line, opens))
+        for first in e.range(self.sums, self.sums + self.lines * CACHE_LINE, 4 * CACHE_LINE):
+            for line in range(4):
+                sums, target = self._look_up(offsets.value + line * 8), first + line * CACHE_LINE
+                e.store(target, sums if opens else sums + e.load(target, _LEVELS))
+            offsets.value += 4 * 8
 
-    def _look_up(self, index: Value | int, line: Value, opens: bool) -> Value:
-        e, address = self.e, self.offsets + (self.lines * index + line) * 8
-        word = e.load(address, I64)
-        offsets = [word >> 16 * table & 0xFFFF for table in range(4)]
-        entries = [
-            e.load(self.tables + offset + table * _TABLE_LINES * CACHE_LINE, _LEVELS)
-            for table, offset in enumerate(offsets)
-        ]
-        if not opens:
-            entries.append(e.load(self.sums + line * CACHE_LINE, _LEVELS))
-        return sum(entries[1:], entries[0])
+    def _look_up(self, offsets: Value) -> Value:
+        e, entries = self.e, []
+        for pair in range(2):
+            word = e.load(offsets + pair * 4, I32)
+            for table, offset in enumerate((word & 0xFFFF, word >> 16), 2 * pair):
+                start = table * _TABLE_LINES * CACHE_LINE
+                entries.append(e.load(self.tables + offset.convert("zext", I64) + start, _LEVELS))
+        return (entries[0] + entries[1]) + (entries[2] + entries[3])
 
     def _fill_tables(self, x: Value, index: Value) -> None:
         e, part = self.e, Vector(I16, 2 * self.e.isa.lanes)

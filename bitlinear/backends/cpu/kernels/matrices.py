@@ -39,9 +39,7 @@ class Layout:
 
     @property
     def row_bytes(self) -> int:
-        if self.ternary:
-            return ceil_div(self.in_features, TRITS_PER_BYTE)
-        return self.in_features * self.dtype.itemsize
+        return self.bytes_of(self.in_features)
 
     @property
     def groups(self) -> int:
@@ -53,6 +51,9 @@ class Layout:
         """The longest run of inputs, a power of two, that never crosses a group."""
         size = self.group_size
         return _LONGEST_SPAN if isinstance(size, str) else gcd(size, _LONGEST_SPAN)
+
+    def bytes_of(self, inputs: int) -> int:
+        return ceil_div(inputs, TRITS_PER_BYTE) if self.ternary else inputs * self.dtype.itemsize
 
     def codes_at(self, job: Record, base: Value | int, row: Value) -> Value:
         return job.codes + (job.height * base + row) * self.row_bytes
@@ -81,15 +82,19 @@ class Layout:
     def _unscaled(self, e: Emitter, codes: Value, column: Value, lanes: int) -> Value:
         if not self.ternary:
             return floats.load(e, codes, column, lanes, self.dtype)
-        word = code_bytes(e, codes, column, lanes, 16).bitcast(I32).shuffle([0] * lanes)
+        word = (
+            code_bytes(e, codes + column // TRITS_PER_BYTE, lanes, 16)
+            .bitcast(I32)
+            .shuffle([0] * lanes)
+        )
         code = word >> [2 * lane for lane in range(lanes)]
         return ((code & 1) - (code >> 1 & 1)).convert("sitofp", F32)
 
 
-def code_bytes(e: Emitter, codes: Value, column: Value, count: int, width: int) -> Value:
-    """The bytes of `width` trits from `column`, of which only the first `count` are read."""
+def code_bytes(e: Emitter, codes: Value, count: int, width: int) -> Value:
+    """The bytes of `width` trits, of which only the first `count` are read."""
     kind = Vector(I8, ceil_div(count, TRITS_PER_BYTE))
-    return e.load(codes + column // TRITS_PER_BYTE, kind).padded(width // TRITS_PER_BYTE)
+    return e.load(codes, kind).padded(width // TRITS_PER_BYTE)
 
 
 def write_results(

@@ -1,8 +1,8 @@
-"""Activations as integers, for the ternary GEMV and GEMM.
+"""Activations as integers, for the GEMV and the GEMM.
 
 A span of up to 256 float activations becomes int16 with one scale. The scale comes from a sum of
 magnitudes, not from the largest: then no sum of those values times trits can leave 16 bits. For n
-values to a sum the step is at most n / 32500 of their root mean square, so with n <= 128 the error
+values to a sum the step is at most n / 32000 of their root mean square, so with n <= 128 the error
 stays below that of rounding to bfloat16, outliers or not. A second *term* quantizes what the first
 left over, which gives float32's accuracy.
 """
@@ -11,10 +11,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from bitlinear.backends.base import INT8_FLOOR, INT8_LIMIT
-from bitlinear.backends.cpu.codegen import floats, integers
+from bitlinear.backends.cpu.codegen import floats
 from bitlinear.backends.cpu.codegen.emitter import (
     F32,
-    I8,
     I16,
     I32,
     Emitter,
@@ -24,10 +23,10 @@ from bitlinear.backends.cpu.codegen.emitter import (
 )
 from bitlinear.backends.cpu.codegen.vectors import LANES, joined, reduced
 from bitlinear.backends.cpu.memory import whole_lines
-from bitlinear.packing import TRITS_PER_BYTE, ceil_div
+from bitlinear.packing import ceil_div
 
-# Leaves room for rounding 128 values up, and for a signed low byte.
-_SUM_LIMIT = 32500.0
+# Leaves room for rounding every value up, and for splitting one into two bytes.
+_SUM_LIMIT = 32000.0
 _SUM_FLOOR = 1e-30
 
 
@@ -85,7 +84,7 @@ class Quantizer:
         for span in (chunk * count + index for index in range(count)):
             x = floats.load(e, row, span * self.span, self.span)
             if row_factor is None:
-                total = self._largest_sum(e.intrinsic("fabs", x)) + _SUM_FLOOR
+                total = self._bound(e.intrinsic("fabs", x)) + _SUM_FLOOR
                 factor, scale = total.like(_SUM_LIMIT) / total, total * (1 / _SUM_LIMIT)
             else:
                 factor, scale = row_factor, row_factor.like(1.0) / row_factor
@@ -96,7 +95,8 @@ class Quantizer:
                 floats.store(e, row, span * self.span, rest)
             yield shifted.bitcast(I32).convert("trunc", I16)
 
-    def _largest_sum(self, magnitudes: Value) -> Value:
+    def _bound(self, magnitudes: Value) -> Value:
+        """The largest value that has to fit 16 bits."""
         return reduced(magnitudes)
 
     def _store(self, e: Emitter, target: Value, levels: Value) -> None:
@@ -110,46 +110,3 @@ class Quantizer:
             largest.value = largest.value.max(bits & floats.MAGNITUDE)
         peak = reduced(largest.value, Value.max).bitcast(F32)
         return peak.like(1.0) / peak * INT8_LIMIT
-
-
-@dataclass(frozen=True)
-class DigitQuantizer(Quantizer):
-    """For the GEMV: integers as signed bytes, the digits, in the order of `integers.planes`.
-
-    A chunk holds `[digit, step, plane]` vectors, high digit first, and last the lanes' sums of all
-    the integers, negated. A step is the inputs of one vector of codes.
-    """
-
-    step: int
-
-    @property
-    def digits(self) -> int:
-        return 1 if self.int8 else 2
-
-    @property
-    def chunk(self) -> int:
-        return max(self.span, self.step)
-
-    @property
-    def chunk_bytes(self) -> int:
-        return self.digits * self.chunk + self.step // TRITS_PER_BYTE
-
-    def _largest_sum(self, magnitudes: Value) -> Value:
-        """A 16-bit lane sums only eight adjacent inputs of each step, so the scale can be finer."""
-        while magnitudes.lanes > self.step:
-            magnitudes = magnitudes[: magnitudes.lanes // 2] + magnitudes[magnitudes.lanes // 2 :]
-        for _ in range(3):
-            magnitudes = magnitudes[::2] + magnitudes[1::2]
-        return reduced(magnitudes.bitcast(I32), Value.max).bitcast(F32)
-
-    def _store(self, e: Emitter, target: Value, levels: Value) -> None:
-        sums, index = e.constant(integers.sums_type(e.isa), 0), 0
-        for digit in (levels,) if self.int8 else (levels + 128 >> 8, levels):
-            sums, narrow = sums << 8, digit.convert("trunc", I8)
-            for start in range(0, self.chunk, self.step):
-                for plane in range(TRITS_PER_BYTE):
-                    vector = narrow[start + plane : start + self.step : TRITS_PER_BYTE]
-                    e.store(target + index, vector)
-                    sums = integers.dot(e, sums, vector.like(1), vector)
-                    index += vector.lanes
-        e.store(target + index, sums * -1)

@@ -1,6 +1,5 @@
 """One layer's GEMM: pick the kernel, find scratch memory, describe the job and run it."""
 
-
 import numpy as np
 import torch
 
