@@ -179,6 +179,14 @@ class Emitter:
         shape = f"v{first.lanes}" if first.lanes else ""
         return self.call(f"llvm.{name}.{shape}f{_bits(first.element)}", first.type, first, *others)
 
+    def pinned(self, vector: Value) -> Value:
+        """The vector, computed before any later load. Left alone, LLVM hoists the loads of a long
+        loop body until AVX2's 16 registers spill."""
+        if self.isa.registers > 16:
+            return vector
+        signature = ir.FunctionType(vector.type, [vector.type])
+        return Value(self.builder, self.builder.asm(signature, "", "=x,0,~{memory}", [vector.raw], True))
+
     def call_address(self, address: Value, *arguments: Value) -> None:
         signature = ir.FunctionType(VOID, [argument.type for argument in arguments])
         self.builder.call(self._pointer(address, signature), [each.raw for each in arguments])

@@ -83,5 +83,6 @@ def _cached_object_code(kernel: Kernel, isa: InstructionSet) -> bytes:
 def _machine(isa: InstructionSet) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
     target = binding.Target.from_triple(binding.get_process_triple())
     return target.create_target_machine("x86-64" if ON_X86 else "", isa.llvm_features, jit=True)

@@ -1,7 +1,7 @@
 """The GEMV's inner products: each way to lay out quantized activations, with its multiplication.
 
-A *step* is the inputs of one vector of ternary codes. Its four *planes* are every byte's first trit,
-its second, and so on. A lane of sums therefore covers 16 adjacent inputs, or 8 if it has 16 bits.
+A *step* is the inputs of one vector of ternary codes. Its four *planes* are every byte's first
+trit, its second, and so on. A lane of sums therefore covers 16 adjacent inputs, or 8 if of 16 bits.
 """
 
 from collections.abc import Iterator, Sequence
@@ -130,7 +130,7 @@ class DigitDots(_TernaryDots):
         for digits, planes in self._planes(e, x, codes, count, self.digits):
             for row, plane in zip(sums, planes, strict=True):
                 row[:] = (
-                    integers.dot(e, part, plane, digit)
+                    e.pinned(integers.dot(e, part, plane, digit))
                     for part, digit in zip(row, digits, strict=True)
                 )
         # Sixteen-bit sums wrap on the way, but the scale sees to it that the result fits.
@@ -168,7 +168,7 @@ class FactorDots(_TernaryDots):
         for (unsigned, signed), planes in self._planes(e, x, codes, count, 2):
             for index, plane in enumerate(planes):
                 product = e.call("llvm.x86.avx2.psign.b", signed.type, signed, plane)
-                sums[index] = integers.dot(e, sums[index], unsigned, product)
+                sums[index] = e.pinned(integers.dot(e, sums[index], unsigned, product))
         yield self._lane_spans(e, count), sums
 
     def _store(self, e: Emitter, target: Value, levels: Value) -> None:
