@@ -4,10 +4,19 @@ Numba is imported on first use, so this package imports without it.
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
-from bitlinear.backends.base import BackendUnavailable, Problem, Product
+from bitlinear.backends.base import (
+    BackendUnavailable,
+    GroupedProduct,
+    Lookup,
+    Problem,
+    Product,
+    Rotate,
+    Rotation,
+)
 from bitlinear.backends.cpu import instruction_sets, threads
 from bitlinear.backends.decoder import DecoderOps, Linear
 
@@ -40,6 +49,32 @@ def prepare(problem: Problem, device: torch.device, may_unpack: bool) -> Product
     from bitlinear.backends.cpu.linear.product import CpuProduct
 
     return CpuProduct(problem, instruction_sets.chosen()).run
+
+
+def prepare_hadamard(rotation: Rotation, device: torch.device) -> Rotate:
+    from bitlinear.backends.cpu import calls
+
+    return partial(calls.rotate, instruction_sets.chosen(), rotation)
+
+
+def prepare_lookup(problem: Problem, device: torch.device) -> Lookup:
+    from bitlinear.backends.cpu import calls
+
+    return partial(calls.look_up, instruction_sets.chosen(), problem)
+
+
+def prepare_int8(problem: Problem, device: torch.device) -> Product:
+    from bitlinear.backends.cpu import calls
+
+    return partial(calls.multiply_int8, instruction_sets.chosen(), problem)
+
+
+def prepare_grouped(
+    problem: Problem, experts: int, top_k: int, device: torch.device
+) -> GroupedProduct:
+    from bitlinear.backends.cpu import calls
+
+    return partial(calls.multiply_grouped, instruction_sets.chosen(), problem, experts, top_k)
 
 
 def decoder_ops(

@@ -1,6 +1,7 @@
 """Add GEMMs and lookups to a program: choose the kernel, and cut its work into tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -70,14 +71,26 @@ def choose_quantizer(
     return kind(layout.in_features, layout.span, terms, int8, 16 * isa.lanes)
 
 
-def sorted_slots(choices: torch.Tensor, experts: int) -> torch.Tensor:
-    """The output rows by expert, each expert's padded with -1 to whole panels."""
+def sorted_slots(choices: torch.Tensor, experts: int) -> torch.Tensor | None:
+    """The output rows by expert, each expert's padded with -1 to whole panels. Those of no expert
+    are left out. None if the rows are too few for the GEMM."""
+    if choices.numel() < LEAST_GEMM_ROWS * experts:
+        return None
     ordered, order = choices.flatten().sort(stable=True)
-    counts = ordered.bincount(minlength=experts)
-    padding = -counts % gemm.PANEL_ROWS
+    valid = (ordered >= 0) & (ordered < experts)
+    ordered, order = ordered[valid], order[valid]
+    padding = -ordered.bincount(minlength=experts) % gemm.PANEL_ROWS
     slots = order.new_full((len(order) + int(padding.sum()),), -1)
     places = torch.arange(len(order), device="cpu") + (padding.cumsum(0) - padding)[ordered]
-    return slots.index_copy_(0, places, order)
+    return slots.index_copy_(0, places, order) if len(order) else None
+
+
+@contextmanager
+def launching(isa: InstructionSet, buffers: BufferPool | None = None) -> Iterator["Launcher"]:
+    """Run the launches when the block ends."""
+    launcher = Launcher(Program(isa), buffers or BufferPool())
+    yield launcher
+    launcher.program.run()
 
 
 class Launcher:
@@ -105,15 +118,13 @@ class Launcher:
             rows.row_scratch_bytes(width),
             work=(count - 1) * width,
             barrier=barrier,
-            **dict(
-                x=x,
-                up=up,
-                stride=x.stride(0),
-                first_norm=first,
-                second_norm=second,
-                signs=signs,
-                out=out,
-            ),
+            x=x,
+            up=up,
+            stride=x.stride(0),
+            first_norm=first,
+            second_norm=second,
+            signs=signs,
+            out=out,
         )
         return Input(out, count, quantizer)
 
@@ -149,13 +160,14 @@ class Launcher:
             self.program.add,
             work=out.numel() * layout.row_bytes * layout.bases // 8,
             **weights.arguments,
-            **dict(
-                out_features=features,
-                bias=weights.bias,
-                factor=float(weights.factor),
-                accumulate=accumulate,
-            ),
-            **dict(choices=choices, top_k=top_k, slots=slots, barrier=barrier),
+            out_features=features,
+            bias=weights.bias,
+            factor=float(weights.factor),
+            accumulate=accumulate,
+            choices=choices,
+            top_k=top_k,
+            slots=slots,
+            barrier=barrier,
         )
         if x.quantizer and not isinstance(x.quantizer, DotQuantizer):
             panels = ceil_div(x.rows, gemm.PANEL_ROWS)
@@ -207,7 +219,10 @@ class Launcher:
             rows.row_scratch_bytes(width),
             work=(out.numel() - width) // 2,
             **weights.arguments,
-            **dict(ids=ids, signs=signs, factor=float(weights.factor), out=out),
+            ids=ids,
+            signs=signs,
+            factor=float(weights.factor),
+            out=out,
         )
 
 

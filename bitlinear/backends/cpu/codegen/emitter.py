@@ -185,7 +185,9 @@ class Emitter:
         if self.isa.registers > 16:
             return vector
         signature = ir.FunctionType(vector.type, [vector.type])
-        return Value(self.builder, self.builder.asm(signature, "", "=x,0,~{memory}", [vector.raw], True))
+        return Value(
+            self.builder, self.builder.asm(signature, "", "=x,0,~{memory}", [vector.raw], True)
+        )
 
     def call_address(self, address: Value, *arguments: Value) -> None:
         signature = ir.FunctionType(VOID, [argument.type for argument in arguments])

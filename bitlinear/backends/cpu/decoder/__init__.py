@@ -99,8 +99,7 @@ class CpuOps:
                 choices=choices,
             )
         # Sorting needs the choices, which a step that is being captured does not have yet.
-        grouped = rows * active >= LEAST_GEMM_ROWS * count and not self.recorder.capturing
-        slots = sorted_slots(choices, count) if grouped else None
+        slots = None if self.recorder.capturing else sorted_slots(choices, count)
         with self.recorder.launching() as launcher:
             inner = take(rows * active, experts.gate_up.weight.shape[0] // count)
             outputs, (x, up) = take(rows * active, hidden), inner.chunk(2, dim=1)

@@ -1,6 +1,7 @@
 """Attention and the gated delta rule: their state, and their launches."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -45,13 +46,15 @@ class CpuAttention:
     def prefill(self, inputs: Sequence[torch.Tensor], chunk: Chunk) -> torch.Tensor:
         spec, (queries, new_keys, new_values) = self.spec, inputs
         rows, capacity = len(queries), self.cache.shape[3]
-        shared = dict(
-            keys=self.cache[0],
-            values=self.cache[1],
-            capacity=capacity,
-            angles=self.angles(spec.rope, capacity),
-        )
-        shared |= dict(starts=chunk.starts, lengths=chunk.lengths, width=rows // len(chunk.starts))
+        shared: dict[str, Any] = {
+            "keys": self.cache[0],
+            "values": self.cache[1],
+            "capacity": capacity,
+            "angles": self.angles(spec.rope, capacity),
+            "starts": chunk.starts,
+            "lengths": chunk.lengths,
+            "width": rows // len(chunk.starts),
+        }
         query_norm, key_norm = [RmsNorm.of(norm) for norm in spec.head_norms or ()] or (None, None)
         query_gain, key_gain = [norm.weight for norm in spec.head_norms or ()] or (None, None)
         attend = Attend(self.heads, query_norm, spec.scaling, spec.gated, self._together(rows))
@@ -61,14 +64,21 @@ class CpuAttention:
                 AppendKv(self.heads, key_norm),
                 rows * spec.kv_heads,
                 spec.head_size * 4,
-                **shared | dict(norm=key_gain, new_keys=new_keys, new_values=new_values),
+                **shared,
+                norm=key_gain,
+                new_keys=new_keys,
+                new_values=new_values,
             )
             launcher.program.add(
                 attend,
                 rows * spec.heads // attend.together,
                 attend.scratch_bytes(capacity),
                 work=out.numel() * capacity // 8,
-                **shared | dict(norm=query_gain, queries=queries, rows=rows, out=out),
+                **shared,
+                norm=query_gain,
+                queries=queries,
+                rows=rows,
+                out=out,
             )
         return out
 
@@ -116,29 +126,28 @@ class CpuDeltaNet:
             launcher.program.add(
                 self.convolve,
                 batch * self.convolve.channels // self.convolve.task_channels,
-                **dict(
-                    x=qkv,
-                    weights=spec.conv,
-                    earlier=earlier,
-                    lengths=lengths,
-                    width=width,
-                    out=convolved,
-                ),
+                x=qkv,
+                weights=spec.conv,
+                earlier=earlier,
+                lengths=lengths,
+                width=width,
+                out=convolved,
             )
             launcher.program.add(
                 self.rule,
                 batch * spec.value_heads,
                 self.rule.scratch_bytes,
                 work=out.numel() * spec.key_size // 2,
-                **dict(
-                    qkv=convolved,
-                    z=z,
-                    b=b,
-                    a=a,
-                    a_log=spec.a_log,
-                    dt_bias=spec.dt_bias,
-                    norm=spec.norm.weight,
-                ),
-                **dict(state=state, lengths=lengths, width=width, out=out),
+                qkv=convolved,
+                z=z,
+                b=b,
+                a=a,
+                a_log=spec.a_log,
+                dt_bias=spec.dt_bias,
+                norm=spec.norm.weight,
+                state=state,
+                lengths=lengths,
+                width=width,
+                out=out,
             )
         return out

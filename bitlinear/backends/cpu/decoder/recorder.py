@@ -1,10 +1,10 @@
 """Where the decoder's operations put their launches: in a captured step, or to run at once."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from bitlinear.backends.cpu.instruction_sets import InstructionSet
-from bitlinear.backends.cpu.launches import Launcher
+from bitlinear.backends.cpu.launches import Launcher, launching
 from bitlinear.backends.cpu.memory import BufferPool
 from bitlinear.backends.cpu.program import Program
 from bitlinear.backends.decoder import Result
@@ -19,14 +19,8 @@ class Recorder:
     def capturing(self) -> bool:
         return self._captured is not None
 
-    @contextmanager
-    def launching(self) -> Iterator[Launcher]:
-        if self._captured is not None:
-            yield self._captured
-            return
-        launcher = Launcher(Program(self.isa), self.buffers)
-        yield launcher
-        launcher.program.run()
+    def launching(self) -> AbstractContextManager[Launcher]:
+        return nullcontext(self._captured) if self._captured else launching(self.isa, self.buffers)
 
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
         program = Program(self.isa)

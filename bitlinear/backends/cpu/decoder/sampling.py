@@ -52,13 +52,12 @@ class CpuSampler:
                 len(logits),
                 self.kernel.scratch_bytes,
                 work=logits[1:].numel(),
-                **dict(
-                    logits=logits.float().contiguous(),
-                    settings=self.settings,
-                    tallies=self.tallies,
-                    counts=self.counts,
-                ),
-                **dict(tokens=self.sequences.tokens, positions=self.sequences.positions),
+                logits=logits.float().contiguous(),
+                settings=self.settings,
+                tallies=self.tallies,
+                counts=self.counts,
+                tokens=self.sequences.tokens,
+                positions=self.sequences.positions,
             )
 
     def fetch(self) -> Callable[[], list[int]]:
