@@ -8,7 +8,7 @@ from reference import FakeBackend
 
 from bitlinear.backends import dispatch, optional, registry
 
-pytest_plugins = ["targets"]
+pytest_plugins = ["cpu_cases", "targets"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -1,33 +1,22 @@
 """Both kernels, built for every instruction set that this CPU has."""
 
-import ctypes
-import mmap
 import sys
 
 import pytest
 import torch
+from cpu_cases import GuardedMemory, guarded
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from reference import DTYPES, Case, random_case
 
 from bitlinear import BitLinear, PackedTensor
-from bitlinear.backends import cpu, dispatch
+from bitlinear.backends import cpu
 from bitlinear.backends.base import Problem
-from bitlinear.backends.cpu import instruction_sets
 
 pytest.importorskip("numba")
 from bitlinear.backends.cpu.linear import blocked, product, streaming
 
 ACTIVATIONS = ["float", "int8"]
-
-
-@pytest.fixture(params=instruction_sets.INSTRUCTION_SETS, ids=lambda isa: isa.name)
-def isa(request, monkeypatch):
-    if request.param not in instruction_sets.supported():
-        pytest.skip(f"this CPU lacks {request.param.name}")
-    monkeypatch.setenv("BITLINEAR_CPU_ISA", request.param.name)
-    monkeypatch.setattr(dispatch, "_routes", {})
-    return request.param
 
 
 @pytest.fixture(params=["streaming", "blocked"])
@@ -146,21 +135,6 @@ def test_nan_and_inf_reach_their_own_row_only(kernel, activations, dtype, poison
     assert not y[[1, 6]].isfinite().any()
     assert_same(y[[0, 2, 3, 4, 5]], clean[[0, 2, 3, 4, 5]])
     assert_same(layer(x), clean)  # nothing lingers in the scratch memory
-
-
-def guarded(tensor):
-    """A copy that ends where an unreadable page begins."""
-    size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    pages = torch.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), dtype=torch.uint8)
-    guard = ctypes.c_void_p(pages.data_ptr() + size)
-    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    return pages[size - tensor.nbytes : size].view(tensor.dtype).view(tensor.shape).copy_(tensor)
-
-
-class GuardedMemory:
-    def __init__(self, size):
-        self.bytes = guarded(torch.full((size,), 0xFF, dtype=torch.uint8))
-        self.size, self.address, self.view = size, self.bytes.data_ptr(), self.bytes.numpy().data
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")

@@ -4,28 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from cpu_cases import needs_fork
 from reference import random_case
 from torch.utils.data import DataLoader
 
 from bitlinear.backends.cpu import threads
 
 pytest.importorskip("numba")
-needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-
-
-@pytest.fixture(params=["openmp", "python"])
-def pool(request, monkeypatch):
-    """Three threads on the given pool, however small the product."""
-    if request.param == "python":
-        monkeypatch.setattr(threads, "_openmp", None)
-    elif threads._openmp is None:
-        pytest.skip("torch's OpenMP pool cannot be reached here")
-    monkeypatch.setattr(threads, "_MIN_OPENMP_DOTS", 0)
-    monkeypatch.setattr(threads, "_MIN_PYTHON_POOL_DOTS", 0)
-    before = torch.get_num_threads()
-    torch.set_num_threads(3)
-    yield
-    torch.set_num_threads(before)
 
 
 @pytest.fixture(params=[1, 40], ids=["streaming", "blocked"])
@@ -37,7 +22,7 @@ def call(request):
     return layer, x, layer(x)
 
 
-def test_results_do_not_depend_on_the_thread_count(call, pool, monkeypatch):
+def test_results_do_not_depend_on_the_thread_count(call, cpu_pool, monkeypatch):
     layer, x, expected = call
     counts, run = [], threads.run
     monkeypatch.setattr(threads, "run", lambda *args: (counts.append(args[-1]), run(*args)))
@@ -47,7 +32,7 @@ def test_results_do_not_depend_on_the_thread_count(call, pool, monkeypatch):
         assert counts[-1] == count
 
 
-def test_python_threads_can_share_a_layer(call, pool):
+def test_python_threads_can_share_a_layer(call, cpu_pool):
     layer, x, _ = call
     inputs = [x + shift for shift in range(24)]
     with ThreadPoolExecutor(4) as callers:
@@ -56,7 +41,7 @@ def test_python_threads_can_share_a_layer(call, pool):
 
 
 @needs_fork
-def test_a_forked_child_can_use_several_threads(call, pool):
+def test_a_forked_child_can_use_several_threads(call, cpu_pool):
     layer, x, expected = call
     layer(x)  # the pool's threads now exist, and the child will not have them
 
@@ -72,7 +57,7 @@ def test_a_forked_child_can_use_several_threads(call, pool):
 
 
 @needs_fork
-def test_dataloader_workers(call, pool):
+def test_dataloader_workers(call, cpu_pool):
     layer, x, expected = call
     layer(x)
     loader = DataLoader(

@@ -68,7 +68,10 @@ def choose_quantizer(
         return WordDots(layout.in_features, layout.span, terms, int8)
     by_factors = isa.name == "avx2" and dtype == torch.bfloat16 and not int8
     kind = FactorDots if by_factors else DigitDots
-    return kind(layout.in_features, layout.span, terms, int8, 16 * isa.lanes)
+    step = 16 * isa.lanes  # with more than two to a span, the scale would be too coarse for float16
+    return kind(
+        layout.in_features, layout.span if int8 else min(layout.span, 2 * step), terms, int8, step
+    )
 
 
 def sorted_slots(choices: torch.Tensor, experts: int) -> torch.Tensor | None:

@@ -32,6 +32,8 @@ class CpuSampler:
         values = sampling._asdict() | {
             name: float(getattr(sampling, name)) for name in FLOAT_SETTINGS
         }
+        if sampling.temperature:  # float32 must not turn it into 0 or infinity
+            values["temperature"] = min(max(values["temperature"], 1e-30), 1e30)
         values |= {"history": self.history, "room": room, "prompt_width": prompts.shape[1]}
         values |= {
             "window": sampling.penalty_window or room,

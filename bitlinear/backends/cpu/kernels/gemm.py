@@ -6,7 +6,6 @@ sum, so that one load and add does the work of four vectors of multiplications.
 """
 
 from dataclasses import dataclass
-from itertools import product
 from typing import ClassVar
 
 import torch
@@ -238,17 +237,19 @@ class _Tile:
         return (entries[0] + entries[1]) + (entries[2] + entries[3])
 
     def _fill_tables(self, x: Value, index: Value) -> None:
-        e, part = self.e, Vector(I16, 2 * self.e.isa.lanes)
+        e = self.e
         for table in e.range(0, 4):
-            for lane in e.range(0, CACHE_LINE, 4 * e.isa.lanes):
-                inputs = x + (index * _SLICE + table * 4) * CACHE_LINE + lane
-                a, b, c, d = (e.load(inputs + each * CACHE_LINE, part) for each in range(4))
-                target = self.tables + table * _TABLE_LINES * CACHE_LINE + lane
-                for (high, upper), (low, lower) in product(_signed_sums(c, d), _signed_sums(a, b)):
-                    e.store(target + (16 * high + low) * CACHE_LINE, upper + lower)
-
-
-def _signed_sums(first: Value, second: Value) -> list[tuple[int, Value]]:
-    """For each valid pair of codes, what its trits make of two inputs."""
-    trits = list(enumerate((0, 1, -1)))
-    return [(4 * j + i, first * s + second * t) for (j, t), (i, s) in product(trits, trits)]
+            inputs = x + (index * _SLICE + table * 4) * CACHE_LINE
+            a, b, c, d = (e.load(inputs + each * CACHE_LINE, _LEVELS) for each in range(4))
+            for fourth in e.range(0, 3):
+                trit = ((fourth & 1) - (fourth >> 1)).convert("trunc", I16)
+                entries = {0: d * trit}
+                for place, vector in ((16, c), (4, b), (1, a)):
+                    entries = {
+                        byte + code * place: value
+                        for byte, total in entries.items()
+                        for code, value in enumerate((total, total + vector, total - vector))
+                    }
+                target = self.tables + (table * _TABLE_LINES + 64 * fourth) * CACHE_LINE
+                for byte, value in entries.items():
+                    e.store(target + byte * CACHE_LINE, value)

@@ -118,18 +118,21 @@ class IntegerGemv:
     ) -> None:
         """For each feature and span, its weight scale times its activation scale."""
         layout, size = self.layout, self.quantizer.span
-        one_to_one = layout.group_size == size
+        repeats = int(layout.group_size) // size if layout.groups > 1 else 0
         tile_bytes = REGISTER_TILE * layout.groups * layout.scale_dtype.itemsize
         for line in range(0, tile_bytes, CACHE_LINE):
             e.prefetch(scales[0] + 4 * tile_bytes + line)
-        vectorized = one_to_one or layout.groups == 1
+        vectorized = not repeats or 8 % repeats == 0
         for span, lanes in e.runs(ceil_div(layout.in_features, size), 8 if vectorized else 1):
             x_scale = floats.load(e, x_scales, span, lanes) * self.quantizer.sign
             for address, target in zip(scales, factors, strict=True):
-                if one_to_one:
-                    scale = floats.load(e, address, span, lanes, layout.scale_dtype)
+                if repeats:
+                    scale = floats.load(
+                        e, address, span // repeats, ceil_div(lanes, repeats), layout.scale_dtype
+                    )
+                    scale = scale.shuffle(lane // repeats for lane in range(lanes))
                 else:
-                    scale = layout.scale(e, address, span * size)
+                    scale = layout.scale(e, address, span)
                 floats.store(e, target, span, x_scale * scale)
 
     def _add_rows(

@@ -134,6 +134,15 @@ class _Scores:
             total.value += (vector >= least).select(vector, 0.0).convert("fpext", F64)
         return reduced(total.value)
 
+    def drop_ties(self, least: Value, share: Value) -> None:
+        """Of the weights equal to `least`, keep the first, until all kept ones sum to `share`."""
+        e = self.e
+        left = Variable(share - self.sum_from((least.bitcast(I32) + 1).bitcast(F32)))
+        for index in e.range(0, self.count.value):
+            with e.when(e.load(self.values + index * 4, F32).equals(least)):
+                e.store(self.values + index * 4, (left.value > 0.0).select(least, 0.0))
+                left.value -= least.convert("fpext", F64)
+
     def _pad(self) -> None:
         padding = self.e.constant(Vector(F32, LANES), -math.inf)
         floats.store(self.e, self.values, self.count.value, padding)
@@ -178,8 +187,9 @@ def _sample(e: Emitter, settings: Record, scores: _Scores, best: Value, uniform:
         floats.store(e, scores.values, index, exp(e, (vector - best) / temperature))
     least.value, top_p = least.value.like(0.0), _number(e, settings, "top_p")
     with e.when(top_p < 1.0):
-        share = scores.sum_from(least.value) * top_p.convert("fpext", F64)
+        share = scores.sum_from(least.value) * top_p.max(1e-30).convert("fpext", F64)
         least.value = _threshold(e, scores.sum_from, share, least.value, least.value.like(1.0))
+        scores.drop_ties(least.value, share)
     floor = least.value.max(_number(e, settings, "min_p")).min(1.0)
     left, chosen = Variable(scores.sum_from(floor) * uniform), Variable(e.constant(I64, 0))
     for index in e.range(0, scores.count.value):
