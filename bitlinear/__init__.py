@@ -2,18 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from bitlinear import swap
 from bitlinear.checkpoints import from_cortex, load, load_into, load_tokenizer, save
-from bitlinear.checkpoints.hf.registration import (
-    enabling_save_pretrained,
-    register_with_transformers,
-)
+from bitlinear.checkpoints.hf.registration import register_with_transformers
 from bitlinear.crosscheck import debug
 from bitlinear.decoding import SlowGenerationWarning, generate
 from bitlinear.fitting import pack
 from bitlinear.layer import BitLinear
 from bitlinear.packing import PackedTensor
-from bitlinear.swap import dequantize
+from bitlinear.swap import convert, dequantize
 from bitlinear.transforms import Hadamard
 
 if TYPE_CHECKING:
@@ -38,8 +34,6 @@ __all__ = [
     "pack",
     "save",
 ]
-
-convert = enabling_save_pretrained(swap.convert)
 
 
 def __getattr__(name: str) -> Any:

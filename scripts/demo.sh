@@ -8,8 +8,7 @@ model=HuggingFaceTB/SmolLM2-135M-Instruct
 packed=models/SmolLM2-135M-Instruct
 question=${1:-"Why is the sky blue?"}
 
-# The last lines are the summary, after a table of all 210 layers.
-bitlinear pack "$model" "$packed" --force | sed '1,/^$/d'
+bitlinear pack "$model" "$packed" --force
 echo
 bitlinear compare "$model" "$packed" --html "$packed.html"
 printf '\n> %s\n' "$question"

@@ -15,7 +15,7 @@ from bitlinear.checkpoints.packer import copy_auxiliary_files, output_folder
 from bitlinear.checkpoints.readers import open_checkpoint
 from bitlinear.checkpoints.saving import write_model
 from bitlinear.checkpoints.storage.sources import Source
-from bitlinear.swap import Report, convert
+from bitlinear.swap import Recipe, Report, convert
 from bitlinear.swap.calibrate.sampling import CALIBRATION_WINDOWS
 from bitlinear.swap.report import ReportWarning
 
@@ -23,14 +23,16 @@ from bitlinear.swap.report import ReportWarning
 def pack_calibrated(
     source: Source,
     out: str | os.PathLike[str],
+    recipe: Recipe,
     *,
     calibration: Path | None,
+    bits: float | None,
     dtype: torch.dtype | None,
     device: Device,
     force: bool,
-    **options: Any,
+    progress: bool,
 ) -> Report:
-    """`options` are `convert`'s. Without a `calibration` file, the model samples its own text."""
+    """Without a `calibration` file, the model samples its own text."""
     place = usable_device(device)
     with output_folder(source, out, force) as (path, folder):
         checkpoint = open_checkpoint(path)
@@ -48,7 +50,14 @@ def pack_calibrated(
             _widened_on_cpu(model),
             warnings.catch_warnings(action="ignore", category=ReportWarning),
         ):
-            report = convert(model, **options, calibration=batches, device=place)
+            report = convert(
+                model,
+                **vars(recipe),
+                calibration=batches,
+                bits=bits,
+                device=place,
+                progress=progress,
+            )
         report.notes.extend(copy_auxiliary_files(path, folder))
         write_model(model, folder, dtype)
     return report

@@ -2,7 +2,7 @@
 
 import tempfile
 import warnings
-from dataclasses import replace
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,22 +10,36 @@ import torch
 from torch import nn
 
 from bitlinear.backends.base import Activations
-from bitlinear.checkpoints.binding.filling import fill
+from bitlinear.checkpoints.binding.filling import fill, progress_bar
+from bitlinear.checkpoints.binding.floats import (
+    FloatWeight,
+    exactly,
+    groups_of,
+    pack_group,
+    table_groups,
+)
 from bitlinear.checkpoints.binding.matching import Match, match
 from bitlinear.checkpoints.binding.skeleton import UnknownArchitecture, build_skeleton
-from bitlinear.checkpoints.hf.registration import enable_save_pretrained
+from bitlinear.checkpoints.binding.stored_state import without_wrappers
+from bitlinear.checkpoints.hf.methods import enable_save_pretrained
 from bitlinear.checkpoints.readers import open_checkpoint
 from bitlinear.checkpoints.storage import gguf_file
 from bitlinear.checkpoints.storage.extras import require
-from bitlinear.checkpoints.storage.files import CONFIG_NAME, GENERATION_NAME
+from bitlinear.checkpoints.storage.files import CONFIG_NAME
 from bitlinear.checkpoints.storage.folders import copy_companions, copy_plain, marked_encoding
 from bitlinear.checkpoints.storage.heap import trimming
+from bitlinear.checkpoints.storage.manifest import TRANSFORM
 from bitlinear.checkpoints.storage.sources import Source, find_weights
-from bitlinear.checkpoints.storage.stored import MODEL_DTYPES, Checkpoint, StoredLayer
-from bitlinear.fitting import pack_if_exact
-from bitlinear.packing import PackedTensor
-from bitlinear.record import LayerRecord, check_choice
-from bitlinear.swap import select_layers
+from bitlinear.checkpoints.storage.stored import (
+    CPU,
+    MODEL_DTYPES,
+    Checkpoint,
+    StoredLayer,
+    StoredTensor,
+)
+from bitlinear.record import check_choice
+from bitlinear.swap import PackedLayer, Recipe
+from bitlinear.swap.recipe import Embeddings
 from bitlinear.text import some_of
 
 if TYPE_CHECKING:
@@ -41,6 +55,7 @@ def load(
     activations: Activations | None = None,
     *,
     mesh: "DeviceMesh | None" = None,
+    embeddings: Embeddings | None = None,
 ) -> Any:
     """A transformers model with BitLinear layers, from a folder, a GGUF file or a hub id.
 
@@ -48,7 +63,11 @@ def load(
     dtype: of all that is not packed; by default the checkpoint's.
     activations: by default those that each layer was saved or trained with.
     mesh: load only this rank's share of a Llama-family model, by default onto the mesh's device.
+    embeddings: "int8" rounds a float token embedding and head to 8 bits, which is the one loss.
+        Ternary and int8 ones stay packed in any case.
     """
+    if embeddings is not None:
+        check_choice("embeddings", embeddings, Embeddings)
     if isinstance(dtype, str):
         dtype = None if dtype == "auto" else MODEL_DTYPES.get(dtype, dtype)
     if dtype is not None and dtype not in MODEL_DTYPES.values():
@@ -58,13 +77,13 @@ def load(
     place = _check_options(device, activations)
     checkpoint = open_checkpoint(source)
     try:
-        model = _empty_model(checkpoint, dtype)
+        model = build_skeleton(checkpoint, dtype)
     except UnknownArchitecture as error:
         raise ValueError(
             f"cannot build the model in {source}: {error}. "
             "Build it yourself and call bitlinear.load_into(model, source)"
         ) from None
-    found = _match_packed(model, checkpoint)
+    found = _match_packed(model, checkpoint, place if place and mesh is None else CPU, embeddings)
     if mesh is None:
         fill(model, found, place, activations)
     else:
@@ -75,12 +94,8 @@ def load(
         sharding = Sharding(model, found, mesh)
         fill(model, sharding.narrowed(), place, activations)
         sharding.connect()
-    enable_save_pretrained(model)
-    quantization = model.hf_quantizer.quantization_config
-    if checkpoint.manifest is not None:
-        # The folder's own record, so that writing the config back there does no harm.
-        quantization = quantization.from_dict(checkpoint.manifest.to_json())
-    model.config.quantization_config = quantization
+    # The folder's own record if it has one, so that writing the config back there does no harm.
+    enable_save_pretrained(model, checkpoint.manifest)
     model.name_or_path = model.config.name_or_path = str(checkpoint.path)
     return model.eval()
 
@@ -100,16 +115,19 @@ def load_into(
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     place = _check_options(device, activations)
-    uncompiled = getattr(model, "_orig_mod", model)
-    fill(uncompiled, _match_packed(uncompiled, open_checkpoint(folder)), place, activations)
-    enable_save_pretrained(uncompiled)
+    checkpoint = open_checkpoint(folder)
+    # Where a checkpoint has the wrappers in its names, they stay.
+    names = {name for name, _ in model.named_modules(remove_duplicate=False)}
+    is_as_saved = bool(checkpoint.layers) and names >= checkpoint.layers.keys()
+    with nullcontext(model) if is_as_saved else without_wrappers(model) as inner:
+        fill(inner, _match_packed(inner, checkpoint, CPU, None), place, activations)
     return model
 
 
 def load_as_stored(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype | None) -> Any:
     """Float weights stay floats, even if ternary. Packed ones become BitLinear layers."""
     try:
-        model = _empty_model(checkpoint, dtype)
+        model = build_skeleton(checkpoint, dtype)
     except UnknownArchitecture as error:
         raise ValueError(
             f"this needs to run the model in {checkpoint.path}, but cannot build it: {error}"
@@ -161,64 +179,61 @@ def usable_device(device: Device) -> torch.device:
         raise ValueError(f"cannot use the device {device!r}: {error}") from error
 
 
-def _empty_model(checkpoint: Checkpoint, dtype: torch.dtype | None) -> Any:
-    model = build_skeleton(checkpoint, dtype)
-    if model.can_generate():
-        model.generation_config = _generation_config(model, checkpoint)
-    return model
-
-
-def _generation_config(model: Any, checkpoint: Checkpoint) -> Any:
-    """Older models have their settings in config.json, and the model's config drops those."""
-    kind = type(model.generation_config)
-    try:
-        if checkpoint.generation is not None:
-            return kind.from_dict(checkpoint.generation)
-        known = kind().to_dict()
-        legacy = {k: v for k, v in checkpoint.config.items() if k in known and v is not None}
-        return kind.from_model_config(model.config.to_dict() | legacy)
-    except (TypeError, ValueError) as error:
-        name = CONFIG_NAME if checkpoint.generation is None else GENERATION_NAME
-        raise ValueError(f"the generation settings in {name} are not valid: {error}") from error
-
-
-def _match_packed(model: nn.Module, checkpoint: Checkpoint) -> Match:
+def _match_packed(
+    model: nn.Module, checkpoint: Checkpoint, device: torch.device, embeddings: Embeddings | None
+) -> Match:
+    """With the float weights packed that are ternary already, and those that were asked for."""
     found = match(model, checkpoint)
     if found.unused:
         warnings.warn(
             f"{type(model).__name__} has no place for {some_of(found.unused)}", stacklevel=3
         )
-    return found if found.layers else _with_ternary_floats(model, found, checkpoint)
+    is_float = not checkpoint.layers
+    if is_float:
+        _pack_ternary_floats(model, found, checkpoint, device)
+    if is_float or embeddings is not None:
+        for group in table_groups(model, Recipe(embeddings=embeddings), found):
+            _take(pack_group(group, device), found)
+    return found
 
 
-def _with_ternary_floats(model: nn.Module, found: Match, checkpoint: Checkpoint) -> Match:
-    """Pack the float weights that are ternary already. Fitting the others is `pack`'s job."""
-    layers, tensors = {}, dict(found.tensors)
+def _pack_ternary_floats(
+    model: nn.Module, found: Match, checkpoint: Checkpoint, device: torch.device
+) -> None:
+    """Fitting the weights that are not ternary is `pack`'s job."""
+    recipe = Recipe()
+    groups = groups_of(recipe.select(model), recipe, found)
+    # Experts first: they are nearly all of their model, and may be all that is ternary in it.
+    groups.sort(key=lambda group: group[0].recipe.kind != "experts")
     inexact: list[str] = []
-    candidates = select_layers(model).layers
-    for candidate in trimming(candidates):
-        if 2 * len(inexact) > len(candidates):
-            break
-        key = f"{candidate.name}.weight"
-        packed = pack_if_exact(candidate.oriented(tensors[key].read()), name=key)
-        if packed is None:
-            inexact.append(candidate.name)
-            continue
-        layer = _packed_layer(packed)
-        for name in candidate.names:
-            layers[name] = layer
-            del tensors[f"{name}.weight"]
-    # An all-zero layer or two does not make a model ternary.
-    if len(inexact) > len(layers) or not layers:
+    has_experts = False
+    with progress_bar("Packing", sum(w.stored.nbytes for group in groups for w in group)) as bar:
+        for group in trimming(groups):
+            if layers := pack_group(tuple(map(exactly, group)), device):
+                _take(layers, found)
+                has_experts |= group[0].recipe.kind == "experts"
+            else:
+                inexact.append(group[0].name)
+            bar.update(sum(weight.stored.nbytes for weight in group))
+            # An all-zero layer or two does not make a model ternary.
+            if is_ordinary := 2 * len(inexact) > len(groups) and not has_experts:
+                break
+    if not groups or is_ordinary:
         raise ValueError(
             f"{checkpoint.path} is an ordinary float model ({some_of(inexact)}: not ternary), and "
             "loading never loses precision. Fit it with `bitlinear pack` or bitlinear.convert"
         )
     if inexact:
         warnings.warn(f"not ternary, so left in floats: {some_of(inexact)}", stacklevel=4)
-    return replace(found, layers=layers, tensors=tensors)
 
 
-def _packed_layer(packed: PackedTensor) -> StoredLayer:
-    record = LayerRecord((packed.shape[0], packed.shape[1]), packed.bases, packed.group_size)
-    return StoredLayer(record, "ternary floats", packed.nbytes, packed.to)
+def _take(layers: dict[FloatWeight, PackedLayer], found: Match) -> None:
+    """Put packed layers in the place of their float weights."""
+    held: dict[int, dict[str, StoredTensor]] = {}
+    for weight, (packed, transform, record, _) in layers.items():
+        state = {} if transform is None else transform.state_dict(prefix=TRANSFORM)
+        parts = held.setdefault(id(packed), {k: StoredTensor.holding(t) for k, t in state.items()})
+        for name, key in zip(weight.names, weight.keys, strict=True):
+            del found.tensors[key]
+            found.layers[name] = StoredLayer(record, "floats", packed.nbytes, packed.to)
+            found.tensors |= {f"{name}.{part}": tensor for part, tensor in parts.items()}

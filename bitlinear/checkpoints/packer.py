@@ -4,21 +4,23 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from bitlinear.backends.base import Activations
+from bitlinear.checkpoints.binding.floats import FloatWeight, Group, pack_group
+from bitlinear.checkpoints.binding.naming import split_key
 from bitlinear.checkpoints.loading import Device, load_tokenizer, usable_device
-from bitlinear.checkpoints.planning import FloatLayer, Plan, plan_packing
+from bitlinear.checkpoints.planning import Plan, plan_packing
 from bitlinear.checkpoints.readers import open_checkpoint
 from bitlinear.checkpoints.saving import write_tokenizer
 from bitlinear.checkpoints.storage import gguf_file
 from bitlinear.checkpoints.storage.folders import copy_companions
 from bitlinear.checkpoints.storage.heap import trimming
+from bitlinear.checkpoints.storage.manifest import TRANSFORM, transform_tensors
 from bitlinear.checkpoints.storage.sources import Source, find_weights, locate
 from bitlinear.checkpoints.storage.staging import PARTIAL, recover, staged
 from bitlinear.checkpoints.storage.stored import (
@@ -29,21 +31,27 @@ from bitlinear.checkpoints.storage.stored import (
     dtype_name,
 )
 from bitlinear.checkpoints.storage.writer import FolderWriter
-from bitlinear.fitting import BasesChoice, GroupSizeChoice, pack, relative_error
-from bitlinear.record import LayerRecord, check_choice
-from bitlinear.swap import DenseTensor, Format, LayerReport, Overrides, Report, resolve_formats
+from bitlinear.fitting import pack, relative_error
+from bitlinear.grouped import with_row_scales
+from bitlinear.packing import PackedTensor
+from bitlinear.record import LayerRecord
+from bitlinear.swap import (
+    DenseTensor,
+    Format,
+    LayerRecipe,
+    LayerReport,
+    Recipe,
+    Report,
+    SkippedLayer,
+)
+from bitlinear.swap.selection import FLOAT_EXPERTS
 
 
 def pack_checkpoint(
     source: Source,
     out: str | os.PathLike[str],
+    recipe: Recipe,
     *,
-    bases: BasesChoice = "auto",
-    group_size: GroupSizeChoice = "auto",
-    activations: Activations | None = None,
-    skip: str | Iterable[str] = (),
-    include: str | Iterable[str] = (),
-    overrides: Overrides | None = None,
     transposed: Iterable[str] | None = None,
     dtype: torch.dtype | None = None,
     device: Device = "cpu",
@@ -51,27 +59,18 @@ def pack_checkpoint(
     progress: bool = False,
 ) -> Report:
     """`dtype` is that of the float tensors that stay; `device` is where fitting runs."""
-    if activations is not None:
-        check_choice("activations", activations, Activations)
     place = usable_device(device)
     with output_folder(source, out, force) as (path, folder):
         checkpoint = open_checkpoint(path)
-        plan = plan_packing(checkpoint, skip, include, transposed)
-        names = [(name,) for name in checkpoint.layers] + [layer.names for layer in plan.floats]
-        if not names:
-            reasons = "".join(f"; {layer.name}: {layer.reason}" for layer in plan.skipped[:3])
-            raise ValueError(f"{source} has no linear layer to pack{reasons}")
-        formats = resolve_formats(names, Format(bases, group_size), overrides)
-        format_of = dict(zip(names, formats, strict=True))
-        plan.notes += copy_auxiliary_files(path, folder)
-        with FolderWriter(folder) as writer, _progress_bar(checkpoint, plan, progress) as bar:
-            dense, reports = _copy_tensors(writer, plan, dtype), []
-            layers = _pack_layers(writer, checkpoint, plan, format_of, activations, place)
-            for report in trimming(layers):
-                reports.append(report)
-                bar.update(report.weights)
+        plan = plan_packing(checkpoint, recipe, transposed)
+        report = Report([], plan.skipped, [], notes=plan.notes + copy_auxiliary_files(path, folder))
+        with FolderWriter(folder) as writer, _progress_bar(plan, progress) as bar:
+            _Packing(plan, writer, report, dtype, place, bar).run(recipe)
+            if not writer.manifest.layers:
+                reasons = "".join(f"; {layer.name}: {layer.reason}" for layer in report.skipped[:3])
+                raise ValueError(f"{source} has no linear layer to pack{reasons}")
             writer.finish(_config(checkpoint, dtype))
-    return Report(reports, plan.skipped, dense, notes=plan.notes)
+    return report
 
 
 @contextmanager
@@ -121,66 +120,127 @@ def _check_apart(source: Path, out: Path) -> None:
         )
 
 
-def _progress_bar(checkpoint: Checkpoint, plan: Plan, shown: bool) -> Any:
-    shapes = [layer.record.shape for layer in set(checkpoint.layers.values())]
-    total = sum(map(math.prod, shapes + [layer.shape for layer in plan.floats]))
+def _progress_bar(plan: Plan, shown: bool) -> Any:
+    shapes = list({layer.read: layer.record.shape for layer in plan.layers.values()}.values())
+    shapes += [weight.shape for group in plan.groups for weight in group if _counts(weight, group)]
+    total = sum(map(math.prod, shapes))
     return tqdm(desc="Packing", total=total, unit="weight", unit_scale=True, disable=not shown)
 
 
-def _copy_tensors(writer: FolderWriter, plan: Plan, dtype: torch.dtype | None) -> list[DenseTensor]:
-    written: dict[StoredTensor, str] = {}
-    for key, stored in plan.copied.items():
-        if stored in written:
-            writer.manifest.shared[key] = written[stored]
-            continue
-        written[stored] = key
-        wanted = dtype if dtype and stored.dtype in MODEL_DTYPES.values() else stored.dtype
-        writer.add_tensor(key, stored.read_as(wanted, key))
-    return [DenseTensor(key, stored.shape) for stored, key in written.items()]
+def _counts(weight: FloatWeight, group: Group) -> bool:
+    """Whether packing it is work worth showing."""
+    return not weight.is_table or (weight is group[0] and not weight.recipe.only_if_exact)
 
 
-def _pack_layers(
-    writer: FolderWriter,
-    checkpoint: Checkpoint,
-    plan: Plan,
-    formats: dict[tuple[str, ...], Format],
-    activations: Activations | None,
-    device: torch.device,
-) -> Iterator[LayerReport]:
-    written: dict[StoredLayer, str] = {}
-    for name, layer in checkpoint.layers.items():
-        if layer in written:
-            writer.share_layer(name, written[layer])
-            continue
-        written[layer] = name
-        packed, error = layer.read(device), 0.0
-        if formats[name,] != Format():
-            weight = packed.to(device).unpack()
-            packed = pack(weight, *formats[name,], name=f"{name}.weight")
-            error = relative_error(weight, packed)
-        record = replace(layer.record, activations=activations or layer.record.activations)
-        writer.add_layer(name, packed, record)
-        yield LayerReport.of(name, packed, record.activations, error)
-    for float_layer in plan.floats:
-        yield _pack_float(
-            writer, float_layer, formats[float_layer.names], activations or "float", device
-        )
+@dataclass
+class _Packing:
+    """Carries out a plan, and fills in the report."""
+
+    plan: Plan
+    writer: FolderWriter
+    report: Report
+    dtype: torch.dtype | None
+    device: torch.device
+    bar: Any
+    _copied: dict[str, str] = field(default_factory=dict)
+    _first_keys: dict[StoredTensor, str] = field(default_factory=dict)
+
+    def run(self, recipe: Recipe) -> None:
+        plan = self.plan
+        # The floats first, so that one too large for `dtype` fails before the long work.
+        self._copy(plan.copied_beside(plan.destinations))
+        self._add_stored_layers(recipe)
+        packed: list[FloatWeight] = []
+        for group in trimming(plan.groups):
+            packed += self._add_group(group)
+            self.bar.update(sum(math.prod(w.shape) for w in group if _counts(w, group)))
+        self._copy(plan.copied_beside(packed))
+        if recipe.rotate and all(layer.lossless for layer in self.report.converted):
+            self.report.notes.append("nothing was rotated: only layers that are fitted gain by it")
+
+    def _copy(self, tensors: dict[str, StoredTensor]) -> None:
+        for key, stored in tensors.items():
+            layer, part = split_key(key, self.plan.layers)
+            if key in self._copied or (layer is not None and part.startswith(TRANSFORM)):
+                continue
+            first = self._copied[key] = self._first_keys.setdefault(stored, key)
+            if first == key:
+                self._add_tensor(key, stored)
+            else:
+                self.writer.manifest.shared[key] = first
+
+    def _add_tensor(self, key: str, stored: StoredTensor) -> None:
+        dtype = stored.dtype
+        if dtype in MODEL_DTYPES.values():
+            dtype = self.dtype or dtype
+        self.writer.add_tensor(key, stored.read_as(dtype, key))
+        if not key.endswith(f"{TRANSFORM}signs"):
+            self.report.dense.append(DenseTensor(key, stored.shape))
+
+    def _add_stored_layers(self, recipe: Recipe) -> None:
+        layers = self.plan.layers
+        if not layers:
+            return
+        fitted = [name for name, layer in layers.items() if not _is_table(layer, layers)]
+        recipes = dict(zip(fitted, recipe.resolve((name,) for name in fitted), strict=True))
+        first_names: dict[object, str] = {}
+        for name, layer in trimming(layers.items()):
+            record, own = layer.record, recipes.get(name, LayerRecipe(Format()))
+            record = replace(record, activations=own.activations or record.activations)
+            parts = {key: self.plan.tensors.get(key) for key in _transform_keys(name, record)}
+            if missing := [key for key, stored in parts.items() if stored is None]:
+                raise ValueError(f"the tensor {missing[0]} is missing")
+            identity = (layer.read, repr(record.input_transform), *parts.values())
+            if (first := first_names.setdefault(identity, name)) != name:
+                self.writer.share_layer(name, first, record)
+                continue
+            packed, error = layer.read(self.device), 0.0
+            if own.format != Format():
+                weight = packed.to(self.device).unpack()
+                packed = pack(weight, *own.format, name=f"{name}.weight")
+                error = relative_error(weight, packed)
+            if record.kind == "experts" and isinstance(packed, PackedTensor):
+                packed = with_row_scales(packed)
+            self.writer.add_layer(name, packed, record)
+            for key in parts:
+                self._add_tensor(key, self.plan.tensors[key])
+            reports = self.report.converted if name in recipes else self.report.embeddings
+            reports.append(LayerReport.of(name, packed, record.activations, error))
+            self.bar.update(math.prod(record.shape))
+
+    def _add_group(self, group: Group) -> Iterable[FloatWeight]:
+        """Returns the weights that were packed."""
+        report, first = self.report, group[0]
+        # An embedding is ternary only in a model that was trained so.
+        is_hopeless = first.is_table and first.recipe.only_if_exact and not report.lossless
+        layers = {} if is_hopeless else pack_group(group, self.device)
+        if not layers and not first.is_table:
+            report.skipped.append(SkippedLayer(first.name.rpartition(".")[0], FLOAT_EXPERTS))
+        first_names: dict[int, str] = {}
+        for weight, (packed, transform, record, layer_report) in layers.items():
+            place = self.plan.destinations[weight]
+            record = replace(record, assumed_layout=place.assumed_layout)
+            report.skipped[:] = [other for other in report.skipped if other.name != weight.name]
+            if (owner := first_names.setdefault(id(packed), place.name)) != place.name:
+                self.writer.share_layer(place.name, owner, record)
+                continue
+            self.writer.add_layer(place.name, packed, record)
+            if transform is not None:
+                for key, tensor in transform.state_dict(prefix=f"{place.name}.{TRANSFORM}").items():
+                    self.writer.add_tensor(key, tensor)
+            (report.embeddings if weight.is_table else report.converted).append(layer_report)
+        return list(layers)
 
 
-def _pack_float(
-    writer: FolderWriter,
-    layer: FloatLayer,
-    format: Format,
-    activations: Activations,
-    device: torch.device,
-) -> LayerReport:
-    weight = layer.read().to(device)
-    packed = pack(weight, *format, name=f"{layer.disk_name}.weight")
-    record = LayerRecord(
-        layer.shape, packed.bases, packed.group_size, activations, None, layer.assumed_layout
+def _is_table(layer: StoredLayer, layers: dict[str, StoredLayer]) -> bool:
+    """Whether it is an embedding or an int8 head, or tied to one. No format applies to those."""
+    return layer.record.weights == "int8" or any(
+        other.record.kind == "embedding" and other.read == layer.read for other in layers.values()
     )
-    writer.add_layer(layer.disk_name, packed, record)
-    return LayerReport.of(layer.names[0], packed, activations, relative_error(weight, packed))
+
+
+def _transform_keys(name: str, record: LayerRecord) -> list[str]:
+    return [f"{name}.{part}" for part in transform_tensors(record)]
 
 
 def _config(checkpoint: Checkpoint, dtype: torch.dtype | None) -> dict[str, Any]:

@@ -11,16 +11,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from bitlinear.checkpoints.binding.naming import Naming, split_key
-from bitlinear.checkpoints.binding.skeleton import planned_dtypes
+from bitlinear.checkpoints.binding.matching import match
+from bitlinear.checkpoints.binding.skeleton import build_skeleton, planned_dtypes
+from bitlinear.checkpoints.binding.stored_state import packed_layers, stored_state, without_wrappers
+from bitlinear.checkpoints.binding.targets import CONTAINERS
+from bitlinear.checkpoints.readers import native
 from bitlinear.checkpoints.storage import ownership
-from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, Manifest
+from bitlinear.checkpoints.storage.files import GENERATION_NAME
+from bitlinear.checkpoints.storage.manifest import Manifest
 from bitlinear.checkpoints.storage.staging import recover, staged
-from bitlinear.checkpoints.storage.stored import cast, dtype_name
+from bitlinear.checkpoints.storage.stored import Checkpoint, StoredTensor, cast, dtype_name
 from bitlinear.checkpoints.storage.writer import FolderWriter
-from bitlinear.layer import BitLinear
-from bitlinear.offloading import offloading_hooks
-from bitlinear.swap.roles import is_transformers_model
+from bitlinear.experts import BitExperts
+from bitlinear.packed_module import PackedModule
+from bitlinear.swap.roles import is_transformers_model, unwrapped
 from bitlinear.text import some_of
 
 _IDENTITY = re.compile(r"model_type|\w+_size|(num|n)_\w+")
@@ -33,7 +37,7 @@ def save(model: nn.Module, folder: str | os.PathLike[str], tokenizer: Any = None
     """
     folder = Path(folder).expanduser()
     recover(folder)
-    model = getattr(model, "_orig_mod", model)  # what torch.compile wrapped
+    model = unwrapped(model)
     is_successor = folder.is_dir() and _is_successor(model, folder, tokenizer)
     with staged(folder, keep_auxiliary=is_successor) as staging:
         if tokenizer is not None:
@@ -53,13 +57,13 @@ def write_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 def write_model(model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
     """`dtype`, if given, is for every float tensor but the scales."""
-    tensors, manifest = stored_state(model)
+    tensors, manifest = checked_state(model)
     config = _config_of(model) if is_transformers_model(model) else {}
     if config and dtype:
         config["dtype"] = dtype_name(dtype)
     scales = {f"{name}.scales" for name in manifest.layers}
     if config and model.can_generate():
-        model.generation_config.to_json_file(folder / "generation_config.json")
+        model.generation_config.to_json_file(folder / GENERATION_NAME)
     with FolderWriter(folder) as writer:
         writer.manifest = manifest
         for key, tensor in tensors.items():
@@ -68,85 +72,95 @@ def write_model(model: Any, folder: Path, dtype: torch.dtype | None = None) -> N
         writer.finish(config)
 
 
-def stored_state(model: nn.Module) -> tuple[dict[str, torch.Tensor], Manifest]:
-    """The model's tensors under their names on disk, each once, and the record of its layers."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
-    if isinstance(model, BitLinear):
-        raise TypeError("a lone layer has no name to be stored under: wrap it in nn.Sequential")
-    modules = model.named_modules(remove_duplicate=False)
-    layers = {name: module for name, module in modules if isinstance(module, BitLinear)}
-    if not layers:
-        raise ValueError(f"{type(model).__name__} has no BitLinear: call bitlinear.convert first")
-    if sharded := [name for name, layer in layers.items() if hasattr(layer, "mesh")]:
-        raise ValueError(
-            f"this rank holds only a share of {some_of(sharded)}: save the model before it is "
-            "split, or give its state dict to torch.distributed.checkpoint"
-        )
-    if (quantizer := getattr(model, "hf_quantizer", None)) is not None:
-        method = quantizer.quantization_config.quant_method
-        if method != QUANT_METHOD:
-            raise ValueError(
-                f"the model still has layers quantized by {getattr(method, 'value', method)!r}, "
-                "and a checkpoint has one quant_method: convert them too"
-            )
-    naming = Naming(model)
-    names = {name: naming.disk_name(name) for name in layers}
-    if rearranged := [name for name, stored in names.items() if stored is None]:
-        raise ValueError(
-            f"transformers rearranges the weights of {some_of(rearranged)} when it loads them, "
-            "which would scramble packed codes: convert the model with these layers in `skip`"
-        )
-
-    def disk_key(key: str) -> str:
-        layer, part = split_key(key)
-        return f"{names[layer]}.{part}" if layer in layers else naming.disk_key(key)
-
-    manifest = Manifest({str(names[name]): layer.record() for name, layer in layers.items()})
-    state = model.state_dict(keep_vars=True)
-    declared_ties = getattr(model, "all_tied_weights_keys", None) or {}
-    first_keys: dict[object, str] = {}
-    tensors, floats = {}, {}
-    for key in sorted(state, key=declared_ties.__contains__):
-        if not isinstance(state[key], torch.Tensor):
-            raise ValueError(f"{key} is a {type(state[key]).__name__}, and only tensors are stored")
-        layer, part = split_key(key)
-        identity = (id(layers[layer]), part) if layer in layers else _identity(state[key])
-        first = first_keys.setdefault(identity, key)
-        if first != key and layer not in layers and naming.module_key(disk_key(key)) is None:
-            first = key  # rearranged on loading, so there is no stored tensor to share
-        if first != key:
-            manifest.shared[disk_key(key)] = disk_key(first)
-        elif layer in layers:
-            tensors[disk_key(key)] = _values(model, key, state[key])
-        else:
-            floats[key] = _values(model, key, state[key])
-    sources = set(manifest.shared.values())
-    tensors |= {disk_key(key): floats.pop(key) for key in list(floats) if disk_key(key) in sources}
-    return naming.restore(floats) | tensors, manifest
+def checked_state(model: nn.Module) -> tuple[dict[str, torch.Tensor], Manifest]:
+    """What to store. Refuses a transformers model that would not load as it is now."""
+    with without_wrappers(model) as inner:
+        if not is_transformers_model(inner):
+            return stored_state(inner, None)
+        _undo_rescaling(inner)
+        rebuilt = _rebuilt(inner)
+        tensors, manifest = stored_state(inner, rebuilt)
+        if rebuilt is not None:
+            held = {key: StoredTensor.holding(tensor) for key, tensor in tensors.items()}
+            try:
+                match(rebuilt, native.read({}, manifest, held))
+                _check_same_modules(inner, rebuilt)
+            except ValueError as error:
+                raise ValueError(
+                    f"this {type(inner).__name__} is not the one that its config describes, and "
+                    f"would not load again: {error}. Correct the config, or save "
+                    "nn.Sequential(model) and open that with bitlinear.load_into"
+                ) from None
+        return tensors, manifest
 
 
-def _identity(tensor: torch.Tensor) -> object:
-    if tensor.is_meta or not tensor.numel() or tensor.layout != torch.strided:
-        return id(tensor)
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+def _rebuilt(model: Any) -> nn.Module | None:
+    """The model as a loader will build it. None for a user's class that only they can build."""
+    tensors = {
+        key: StoredTensor.holding(t) for key, t in model.state_dict().items() if torch.is_tensor(t)
+    }
+    checkpoint = Checkpoint("", _config_fields(model), tensors)
+    if model.can_generate():
+        checkpoint.generation = model.generation_config.to_diff_dict()
+    try:
+        return build_skeleton(checkpoint)
+    except ValueError:
+        if _is_stock(model):
+            raise
+        return None
 
 
-def _values(model: nn.Module, key: str, tensor: torch.Tensor) -> torch.Tensor:
-    if not tensor.is_meta:
-        return tensor.detach()
-    owner, _, attribute = key.rpartition(".")
-    for hook in offloading_hooks(getattr(model.get_submodule(owner), "_hf_hook", None)):
-        return hook.weights_map[attribute].to("cpu", tensor.dtype)
-    raise ValueError(f"{key} is on the meta device and has no values to save")
+def _check_same_modules(model: nn.Module, rebuilt: nn.Module) -> None:
+    """Differences that the tensors' names and shapes do not show."""
+    own = dict(model.named_modules(remove_duplicate=False))
+    for name, fresh in rebuilt.named_modules(remove_duplicate=False):
+        module, place = own.get(name), name or "the model"
+        if module is None:
+            raise ValueError(f"it has no {place}")
+        if isinstance(module, PackedModule | BitExperts):
+            continue
+        if not _computes_alike(module, fresh):
+            raise ValueError(f"{place} is a {type(module).__name__}, not a {type(fresh).__name__}")
+        for part, value in (module._modules | module._parameters).items():
+            is_used = isinstance(fresh, CONTAINERS) or hasattr(fresh, part)
+            is_added = value is not None and getattr(fresh, part, None) is None
+            if is_added and is_used and part != "mask_token":
+                raise ValueError(f"{part} was added to {place}")
+
+
+def _computes_alike(module: nn.Module, fresh: nn.Module) -> bool:
+    pair = (module, fresh)
+    if all(isinstance(m, nn.Dropout | nn.Identity) for m in pair):
+        return True
+    # Some models have a class for each implementation of attention.
+    if all(_is_stock(m) and "Attention" in type(m).__name__ for m in pair):
+        return True
+    # By name, because a notebook may have defined the class anew.
+    return len({(type(m).forward.__module__, type(m).forward.__qualname__) for m in pair}) == 1
+
+
+def _is_stock(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("transformers.")
+
+
+def _undo_rescaling(model: nn.Module) -> None:
+    """RWKV divides some weights in place for inference, and would do so again after loading."""
+    for module in model.modules():
+        if getattr(module, "layers_are_rescaled", False):
+            training, module.training = module.training, True
+            module._rescale_layers()  # type: ignore[operator]
+            module.training = training
+
+
+def _config_fields(model: Any) -> dict[str, Any]:
+    config = copy.deepcopy(model.config)
+    vars(config).pop("quantization_config", None)
+    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    return json.loads(config.to_json_string())
 
 
 def _config_of(model: Any) -> dict[str, Any]:
-    config = copy.deepcopy(model.config)
-    vars(config).pop("quantization_config", None)
-    config.architectures = [type(model).__name__]
-    fields = json.loads(config.to_json_string())
-    layers = [module for module in model.modules() if isinstance(module, BitLinear)]
+    layers = list(packed_layers(model).values())
     floats = {n: p.dtype for n, p in model.named_parameters() if p.is_floating_point()}
     dtype = next(iter(floats.values()), layers[0].weight.dtype)
     planned = planned_dtypes(model, dtype)
@@ -156,7 +170,7 @@ def _config_of(model: Any) -> dict[str, Any]:
             f"here {dtype_name(dtype)}; load_into keeps a mixture",
             stacklevel=4,
         )
-    return fields | {"dtype": dtype_name(dtype)}
+    return _config_fields(model) | {"dtype": dtype_name(dtype)}
 
 
 def _is_successor(model: Any, folder: Path, tokenizer: Any) -> bool:

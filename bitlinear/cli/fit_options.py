@@ -9,6 +9,7 @@ import torch
 
 from bitlinear.backends.base import Activations
 from bitlinear.fitting import BasesChoice, GroupSizeChoice, check_format
+from bitlinear.swap.recipe import Embeddings, Recipe
 
 
 def add_fit_options(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +23,16 @@ def add_fit_options(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--activations", choices=get_args(Activations), help="default: as the model was trained"
+    )
+    group.add_argument(
+        "--rotate",
+        action="store_true",
+        help="fit each layer behind a Hadamard rotation of its input, which lowers the error",
+    )
+    group.add_argument(
+        "--embeddings",
+        choices=get_args(Embeddings),
+        help="also pack the token embedding and the head, tied or not",
     )
     add_selection_options(group)
     group.add_argument(
@@ -43,7 +54,7 @@ def add_fit_options(parser: argparse.ArgumentParser) -> None:
 def add_selection_options(parser: argparse._ActionsContainer) -> None:
     for option, purpose in (
         ("--skip", "layers to leave in floats"),
-        ("--include", "output heads to pack all the same"),
+        ("--include", "output heads, routers and float experts to fit all the same"),
     ):
         parser.add_argument(
             option, action="append", default=[], metavar="PATTERN", help=f"{purpose}; repeatable"
@@ -60,13 +71,9 @@ def add_calibration_option(parser: argparse._ActionsContainer) -> None:
     )
 
 
-def format_keywords(args: argparse.Namespace) -> dict[str, Any]:
-    """The keywords that `convert` and `pack_checkpoint` share."""
-    overrides: dict[str, dict[str, Any]] = {}
-    for pattern, fields in args.layer:
-        overrides[pattern] = overrides.pop(pattern, {}) | fields
-    names = ("bases", "group_size", "activations", "skip", "include")
-    return {name: getattr(args, name) for name in names} | {"overrides": overrides}
+def recipe_of(args: argparse.Namespace) -> Recipe:
+    names = ("bases", "group_size", "activations", "skip", "include", "rotate", "embeddings")
+    return Recipe(**{name: getattr(args, name) for name in names}, overrides=args.layer)
 
 
 def default_device() -> str:

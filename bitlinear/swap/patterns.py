@@ -11,7 +11,8 @@ from bitlinear.fitting import BasesChoice, GroupSizeChoice, check_format
 # What DataParallel and torch.compile put before the names of the model that they wrap.
 _WRAPPERS = re.compile(r"^((module|_orig_mod)\.)+")
 
-Overrides = Mapping[str, Mapping[str, Any]]
+# As pairs, a pattern may come more than once.
+Overrides = Mapping[str, Mapping[str, Any]] | list[tuple[str, Mapping[str, Any]]]
 
 
 class Format(NamedTuple):
@@ -55,7 +56,7 @@ def resolve_formats(
     check_format(*default)
     layers = list(layers)
     formats = [default] * len(layers)
-    for pattern, fields in (overrides or {}).items():
+    for pattern, fields in overrides if isinstance(overrides, list) else (overrides or {}).items():
         if not isinstance(fields, Mapping) or not fields or set(fields) - set(Format._fields):
             raise ValueError(
                 f'the override for {pattern!r} must be a dict of "bases", "group_size" or both, '

@@ -26,8 +26,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import bitlinear
-from bitlinear.checkpoints import packer
 from bitlinear.checkpoints.storage import files, hub
+from bitlinear.swap import recipe
 
 transformers = pytest.importorskip("transformers")
 
@@ -218,7 +218,7 @@ def test_the_source_is_never_overwritten(source, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("target", "error", "message"),
     [
-        ((packer, "pack"), KeyboardInterrupt(), "interrupted"),
+        ((recipe, "pack"), KeyboardInterrupt(), "interrupted"),
         ((os, "fsync"), OSError(errno.ENOSPC, "No space left on device"), "No space left"),
         ((Path, "rename"), KeyboardInterrupt(), "interrupted"),
     ],

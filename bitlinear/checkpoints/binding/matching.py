@@ -1,24 +1,26 @@
 """Pairing a checkpoint's tensors with a model's, from the headers alone."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from bitlinear.checkpoints.binding import targets
 from bitlinear.checkpoints.binding.naming import Naming, split_key
+from bitlinear.checkpoints.storage.manifest import TRANSFORM, transform_tensors
 from bitlinear.checkpoints.storage.stored import Checkpoint, StoredLayer, StoredTensor
-from bitlinear.layer import BitLinear
-from bitlinear.record import LayerRecord
-from bitlinear.swap import select_layers
+from bitlinear.packed_module import PackedModule
 from bitlinear.swap.roles import is_transformers_model
 from bitlinear.text import some_of
 
 # Buffers that old releases of transformers stored, and that are computed now.
 _COMPUTED = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.attn\.(masked_)?bias$")
+# What pruning, weight norm and parametrizations keep in the place of a tensor that they compute.
+_INGREDIENT = re.compile(r"(.+)_(?:orig|mask|[guv])|(.*)parametrizations\.(\w+)\..+")
 
 
 @dataclass
@@ -30,27 +32,40 @@ class Match:
     origins: dict[str, list[str]]  # the keys on disk that each tensor is made from
     unstored: list[str]  # keys that the model computes if they are absent
     unused: list[str]  # keys on disk that the model has no place for
+    tied: dict[str, str]  # layers that are not on disk -> the layer whose matrix they have
 
 
 def match(model: nn.Module, checkpoint: Checkpoint) -> Match:
     naming = Naming(model)
     names = {layer: naming.module_name(layer) or layer for layer in checkpoint.layers}
     layers = {names[name]: layer for name, layer in checkpoint.layers.items()}
-    for name, layer in layers.items():
-        check_target(model, name, layer.record)
-    for same in _names_by_identity(model.named_modules(remove_duplicate=False)):
-        _share(same, layers)
-
-    own = {key: split_key(key) for key in checkpoint.tensors if split_key(key)[0] in names}
-    others = {key: tensor for key, tensor in checkpoint.tensors.items() if key not in own}
+    parts = {key: split_key(key, names) for key in checkpoint.tensors}
+    others = {key: checkpoint.tensors[key] for key, (layer, _) in parts.items() if layer is None}
     tensors, origins = naming.translate(others)
-    for key, (layer_name, part) in own.items():
-        tensors[f"{names[layer_name]}.{part}"] = checkpoint.tensors[key]
-        origins[f"{names[layer_name]}.{part}"] = [key]
+    for key, (layer_name, part) in parts.items():
+        if layer_name is not None:
+            tensors[f"{names[layer_name]}.{part}"] = checkpoint.tensors[key]
+            origins[f"{names[layer_name]}.{part}"] = [key]
+
+    added = []
+    if checkpoint.manifest is not None and is_transformers_model(model):
+        added = [name for name in layers if targets.is_addition(model, name)]
+        layers = {name: layer for name, layer in layers.items() if name not in added}
+    tied = targets.tied_layers(model, layers, tensors)
+    for name, source in tied.items():
+        layers[name] = replace(
+            layers[source], record=targets.tied_record(model, name, layers[source].record)
+        )
+        for part in transform_tensors(layers[name].record):
+            _share([f"{source}.{part}", f"{name}.{part}"], tensors)
+    for name, layer in layers.items():
+        targets.check_target(model, name, layer.record)
+    targets.check_experts(model, layers)
 
     wanted = _wanted_tensors(model, layers)
-    for same in _names_by_identity(wanted.items()):
+    for same in targets.names_by_identity(wanted.items()):
         _share(same, tensors)
+    tensors |= _pruned(wanted.keys() - tensors.keys(), tensors)
     missing = [key for key in wanted if key not in tensors]
     optional = _declared(model, "_keys_to_ignore_on_load_missing", "_keys_to_ignore_on_save")
     if required := [key for key in missing if not _matches_any(optional, key)]:
@@ -59,71 +74,54 @@ def match(model: nn.Module, checkpoint: Checkpoint) -> Match:
         if key in tensors:
             _check_tensor(key, tensors[key], target)
 
-    extra = [key for key in tensors if key not in wanted]
-    if stray := [key for key in extra if split_key(key)[0] in layers]:
+    # A computed tensor may be stored beside its ingredients, and a model takes either.
+    covered = set(map(computed_key, wanted))
+    extra = [key for key in tensors if key not in wanted and computed_key(key) not in covered]
+    if stray := [key for key in extra if split_key(key, layers)[0] is not None]:
         raise ValueError(f"the model's layers have no place for {some_of(stray)}")
     ignored = _declared(model, "_keys_to_ignore_on_load_unexpected")
     ignored += _COMPUTED if is_transformers_model(model) else ()
     unused = [key for name in extra if not _matches_any(ignored, name) for key in origins[name]]
     if unused and (checkpoint.exhaustive or not is_transformers_model(model)):
         raise ValueError(f"{type(model).__name__} has no place for {some_of(unused)}")
-    return Match(
-        layers, {k: t for k, t in tensors.items() if k in wanted}, origins, missing, unused
-    )
+    tensors = {key: tensor for key, tensor in tensors.items() if key in wanted}
+    return Match(layers, tensors, origins, missing, unused + added, tied)
 
 
-def check_target(model: nn.Module, name: str, record: LayerRecord) -> None:
-    """Refuse a packed layer that cannot take the place of the model's module of that name."""
-    try:
-        module = model.get_submodule(name)
-    except AttributeError:
-        raise ValueError(f"the checkpoint has a layer {name}, but the model has none") from None
-    if isinstance(module, BitLinear):
-        shape = (module.out_features, module.in_features)
-    else:
-        is_transposed, shape = _describe_float_layer(name, module)
-        if record.assumed_layout and is_transposed != (record.assumed_layout == "in_out"):
-            raise ValueError(
-                f"{name} was packed with its axes the wrong way round for a "
-                f"{type(module).__name__}: pack again, and name the layers that are stored as "
-                "[in, out] with --transposed"
-            )
-    if shape != record.shape:
-        raise ValueError(
-            f"{name} has shape {list(record.shape)} in the checkpoint, "
-            f"but {list(shape)} in the model that the config or the caller gave"
-        )
-
-
-def _describe_float_layer(name: str, module: nn.Module) -> tuple[bool, tuple[int, int]]:
-    reason = f"it is a {type(module).__name__}"
-    if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D":
-        # On its own, so that being a head or tied is no objection.
-        selection = select_layers(nn.ModuleList([module]))
-        for candidate in selection.layers:
-            if candidate.kind != "bitnet":
-                return candidate.kind == "conv1d", candidate.shape
-        reason = selection.skipped[0].reason if selection.skipped else reason
-    raise ValueError(
-        f"{name} is packed in the checkpoint, but a BitLinear cannot stand in for it ({reason}): "
-        "pack again with --skip"
-    )
+def computed_key(key: str) -> str:
+    """The key of the tensor that this one is an ingredient of, or else its own."""
+    found = _INGREDIENT.fullmatch(key)
+    return key if found is None else "".join(filter(None, found.groups()))
 
 
 def _wanted_tensors(model: nn.Module, layers: dict[str, StoredLayer]) -> dict[str, torch.Tensor]:
     """The state dict that the model will have, without codes and scales."""
-    floats = [n for n, m in model.named_modules() if isinstance(m, BitLinear) and n not in layers]
-    if floats:
+    packed = (name for name, module in model.named_modules() if isinstance(module, PackedModule))
+    if floats := [name for name in packed if name not in layers]:
         raise ValueError(f"{some_of(floats)}: packed in the model, but not in the checkpoint")
-    wanted = {
-        key: tensor
-        for key, tensor in model.state_dict(keep_vars=True).items()
-        if split_key(key)[0] not in layers or split_key(key)[1] == "bias"
-    }
-    for name, layer in layers.items():
-        if (transform := layer.record.new_transform()) is not None:
-            wanted |= transform.state_dict(prefix=f"{name}.input_transform.", keep_vars=True)
+    wanted = {}
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        layer, part = split_key(key, layers)
+        is_replaced = part in ("weight", "scales") or part.startswith(TRANSFORM)
+        if key not in layers and not (layer is not None and is_replaced):
+            wanted[key] = tensor
+    for name, stored in layers.items():
+        wanted |= {f"{name}.{part}": t for part, t in transform_tensors(stored.record).items()}
     return wanted
+
+
+def _pruned(keys: Iterable[str], tensors: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """Those of `keys` that were pruned when they were saved."""
+    return {
+        key: StoredTensor(whole.shape, whole.dtype, whole.nbytes, partial(_masked, whole, mask))
+        for key in keys
+        if (whole := tensors.get(f"{key}_orig")) and (mask := tensors.get(f"{key}_mask"))
+        if whole.shape == mask.shape
+    }
+
+
+def _masked(whole: StoredTensor, mask: StoredTensor) -> torch.Tensor:
+    return whole.read() * mask.read().to(whole.dtype)
 
 
 def _check_tensor(key: str, stored: StoredTensor, target: torch.Tensor) -> None:
@@ -136,13 +134,6 @@ def _check_tensor(key: str, stored: StoredTensor, target: torch.Tensor) -> None:
         raise ValueError(
             f"{key} is {stored.describe()} in the checkpoint, but {target.dtype} in the model"
         )
-
-
-def _names_by_identity(named: Iterable[tuple[str, object]]) -> list[list[str]]:
-    names = defaultdict(list)
-    for name, item in named:
-        names[id(item)].append(name)
-    return [same for same in names.values() if len(same) > 1]
 
 
 def _share(same: list[str], stored: dict[str, Any]) -> None:

@@ -5,26 +5,25 @@ was first published under. So those are the names that we store.
 """
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import nn
 
+from bitlinear.checkpoints.storage.manifest import TRANSFORM
 from bitlinear.checkpoints.storage.stored import StoredTensor
 from bitlinear.swap.roles import is_transformers_model
 
-_TRANSFORM = ".input_transform."
 
-
-def split_key(key: str) -> tuple[str, str]:
-    """A tensor's key -> the layer it would belong to, and its name inside that layer."""
-    layer, found, rest = key.partition(_TRANSFORM)
-    if found:
-        return layer, _TRANSFORM[1:] + rest
-    layer, _, name = key.rpartition(".")
-    return layer, name
+def split_key(key: str, layers: Container[str]) -> tuple[str | None, str]:
+    """The packed layer that a tensor belongs to, if any, and the tensor's name inside it."""
+    owner, _, name = key.rpartition(".")
+    if owner in layers:
+        return owner, name
+    layer, found, rest = key.rpartition(f".{TRANSFORM}")
+    return (layer, TRANSFORM + rest) if found and layer in layers else (None, key)
 
 
 class Naming:
@@ -41,7 +40,10 @@ class Naming:
         rules = get_model_conversion_mapping(cast(Any, model))
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-        self._keys = dict.fromkeys(model.state_dict(), True)
+        state = model.state_dict()
+        self._keys = dict.fromkeys(state, True)
+        # Once packed, the 3-D parameter of some experts is a module.
+        self._keys |= {f"{key}.weight": True for key in state if key.endswith("_proj")}
         self._keys |= {key.removesuffix("weight") + "scales": True for key in self._keys}
 
     def module_key(self, key: str) -> str | None:

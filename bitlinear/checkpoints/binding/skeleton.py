@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from bitlinear.checkpoints.storage.extras import require
+from bitlinear.checkpoints.storage.files import CONFIG_NAME, GENERATION_NAME
 from bitlinear.checkpoints.storage.stored import Checkpoint
 from bitlinear.swap.roles import is_transformers_model
 from bitlinear.text import some_of
@@ -32,14 +33,12 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> 
     dtype = dtype or checkpoint.dtype
     most_layers = max(_FEW_LAYERS, len(checkpoint.tensors) + len(checkpoint.layers))
     fields = _vetted(checkpoint.config, most_layers)
-    options = {}
-    if "add_pooling_layer" in inspect.signature(model_class.__init__).parameters:
-        names = [*checkpoint.tensors, *checkpoint.layers]
-        options["add_pooling_layer"] = any("pooler" in name for name in names)
     try:
         config = config_class.from_dict(config_class._decode_special_floats(fields))
         with torch.device("meta"), meta_device_safe_creation_ops():
-            model = model_class._from_config(config, dtype=dtype, **options)
+            model = model_class._from_config(config, dtype=dtype)
+            if _lacks_pooler(checkpoint, model):
+                model = model_class._from_config(config, dtype=dtype, add_pooling_layer=False)
     except ImportError:
         raise
     except Exception as error:
@@ -52,6 +51,8 @@ def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> 
     for name, wide in planned_dtypes(model, dtype).items():
         parameter = model.get_parameter(name)
         parameter.data = parameter.data.to(wide)
+    if model.can_generate():
+        model.generation_config = _generation_config(model, checkpoint)
     return model
 
 
@@ -99,6 +100,29 @@ def compute_unstored(model: nn.Module, names: list[str], device: torch.device) -
             f"{some_of(unset)}: on the meta device and not in the state dict, so no checkpoint "
             "has the values. Create such buffers on a real device, or make them persistent"
         )
+
+
+def _lacks_pooler(checkpoint: Checkpoint, model: Any) -> bool:
+    """Whether the model was built without the pooler that it has by default."""
+    return (
+        "add_pooling_layer" in inspect.signature(type(model).__init__).parameters
+        and any("pooler" in name for name, _ in model.named_parameters())
+        and not any("pooler" in name for name in (*checkpoint.tensors, *checkpoint.layers))
+    )
+
+
+def _generation_config(model: Any, checkpoint: Checkpoint) -> Any:
+    """Older models have their settings in config.json, and the model's config drops those."""
+    kind = type(model.generation_config)
+    try:
+        if checkpoint.generation is not None:
+            return kind.from_dict(checkpoint.generation)
+        known = kind().to_dict()
+        legacy = {k: v for k, v in checkpoint.config.items() if k in known and v is not None}
+        return kind.from_model_config(model.config.to_dict() | legacy)
+    except (TypeError, ValueError) as error:
+        name = CONFIG_NAME if checkpoint.generation is None else GENERATION_NAME
+        raise ValueError(f"the generation settings in {name} are not valid: {error}") from error
 
 
 def _blank_value(dtype: torch.dtype) -> float:
@@ -152,7 +176,8 @@ def _likely_classes(checkpoint: Checkpoint, model_type: str) -> list[str]:
     base = modeling_auto.MODEL_MAPPING_NAMES.get(model_type)
     causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
     has_head = any(
-        key.startswith(("lm_head.", "model.", "transformer.")) for key in checkpoint.tensors
+        key.startswith(("lm_head.", "model.", "transformer."))
+        for key in (*checkpoint.tensors, *checkpoint.layers)
     )
     chosen = causal if causal and has_head else base
     return [chosen] if isinstance(chosen, str) else list(chosen or ())

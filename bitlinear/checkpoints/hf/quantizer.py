@@ -1,6 +1,7 @@
 """The transformers quantizer: `from_pretrained` and `save_pretrained` for our format."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,18 +11,24 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from bitlinear.backends.base import Activations
-from bitlinear.checkpoints.hf.pretrained import LoadPacked, PackOnLoad
-from bitlinear.checkpoints.saving import stored_state
+from bitlinear.checkpoints.binding.stored_state import packed_layers
+from bitlinear.checkpoints.hf.pack_on_load import PackOnLoad
+from bitlinear.checkpoints.hf.pretrained import LoadPacked
+from bitlinear.checkpoints.saving import checked_state
+from bitlinear.checkpoints.storage.folders import ROTATION_NAMES
 from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, Manifest
-from bitlinear.fitting import BasesChoice, GroupSizeChoice, check_format
-from bitlinear.layer import BitLinear
-from bitlinear.record import check_choice
-from bitlinear.swap import Format, Overrides
+from bitlinear.fitting import BasesChoice, GroupSizeChoice
+from bitlinear.swap import Overrides, Recipe, dequantize
+from bitlinear.swap.recipe import Embeddings
 
 
 @register_quantization_config(QUANT_METHOD)
 class BitLinearConfig(QuantizationConfigMixin):
     """Makes `from_pretrained` pack a float model while it loads. The options are `convert`'s."""
+
+    # Older pickles lack these.
+    rotate = False
+    embeddings: Embeddings | None = None
 
     def __init__(
         self,
@@ -32,15 +39,21 @@ class BitLinearConfig(QuantizationConfigMixin):
         *,
         include: str | Iterable[str] = (),
         overrides: Overrides | None = None,
+        rotate: bool = False,
+        embeddings: Embeddings | None = None,
     ) -> None:
-        check_format(bases, group_size)
-        if activations is not None:
-            check_choice("activations", activations, Activations)
         self.quant_method = QUANT_METHOD  # type: ignore[assignment]
         self.bases, self.group_size, self.activations = bases, group_size, activations
         self.skip, self.include = _as_list(skip), _as_list(include)
-        self.overrides = {pattern: dict(fields) for pattern, fields in (overrides or {}).items()}
+        self.overrides = {
+            pattern: dict(format) for pattern, format in dict(overrides or {}).items()
+        }
+        self.rotate, self.embeddings = rotate, embeddings
         self._manifest: Manifest | None = None
+        self._recipe()
+
+    def _recipe(self) -> Recipe:
+        return Recipe(**{option.name: getattr(self, option.name) for option in fields(Recipe)})
 
     @classmethod
     def from_dict(
@@ -61,7 +74,11 @@ class BitLinearConfig(QuantizationConfigMixin):
     def to_dict(self) -> dict[str, Any]:
         if self._manifest is not None:
             return self._manifest.to_json()
-        return {key: value for key, value in super().to_dict().items() if key != "_manifest"}
+        unset = {
+            "_manifest",
+            *(name for name in ("rotate", "embeddings") if not getattr(self, name)),
+        }
+        return {key: value for key, value in super().to_dict().items() if key not in unset}
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.to_dict().items())
@@ -88,19 +105,13 @@ class BitLinearQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         config = self.quantization_config
+        files = [Path(file) for file in kwargs.get("checkpoint_files") or ()]
         if not self.pre_quantized:
-            self._loading = PackOnLoad(
-                model,
-                Format(config.bases, config.group_size),
-                config.activations or "float",
-                config.skip,
-                config.include,
-                config.overrides,
-            )
+            _check_is_plain(files)
+            self._loading = PackOnLoad(model, config._recipe())
         elif config._manifest is None:
             raise ValueError("the checkpoint's quantization_config has no format_version or layers")
         else:
-            files = [Path(file) for file in kwargs.get("checkpoint_files") or ()]
             self._loading = LoadPacked(model, config._manifest, files)
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
@@ -108,7 +119,7 @@ class BitLinearQuantizer(HfQuantizer):
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         if isinstance(self._loading, PackOnLoad) and self._loading.packs(param_name):
-            return self._loading.bytes_per_weight(param_name)
+            return self._loading.bytes_per_weight(param_name, param.element_size())
         return param.element_size()
 
     def get_quantize_ops(self) -> Any:
@@ -118,29 +129,50 @@ class BitLinearQuantizer(HfQuantizer):
         loading, self._loading = self._loading, None
         if loading is not None:
             loading.finish()
-        attach_quantizer(model)
         if not self.pre_quantized:
-            model.config.quantization_config = model.hf_quantizer.quantization_config
+            model.config.quantization_config = self.quantization_config = describe(model)
         # While this is set, transformers refuses casts, which BitLinear takes in its stride.
         model.is_quantized = False
         return model
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[Mapping[str, Any], dict[str, str]]:
-        tensors, manifest = stored_state(model)
+    def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        return dequantize(model)
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}  # only the adapter is saved
+        tensors, manifest = checked_state(model)
         self.quantization_config = BitLinearConfig._describing(manifest)
         model.config.quantization_config = self.quantization_config
         # The tensors have their names on disk already, and transformers must not rearrange codes.
         model._weight_conversions = []
-        return tensors, {}
+        return _apart(tensors), {}
 
 
-def attach_quantizer(model: Any) -> None:
-    """Leaves `model.config` alone until saving: float models may be sharing that object."""
-    modules = model.named_modules(remove_duplicate=False)
-    layers = {name: m.record() for name, m in modules if isinstance(m, BitLinear)}
-    if layers and isinstance(getattr(model, "hf_quantizer", None), BitLinearQuantizer | None):
-        config = BitLinearConfig._describing(Manifest(layers))
-        model.hf_quantizer = BitLinearQuantizer(config)
+def describe(model: Any, manifest: Manifest | None = None) -> BitLinearConfig:
+    records = {name: layer.record() for name, layer in packed_layers(model).items()}
+    return BitLinearConfig._describing(manifest or Manifest(records))
+
+
+def _apart(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """transformers refuses, or drops, tensors that share memory."""
+    firsts: dict[object, str] = {}
+    return {
+        key: t
+        if firsts.setdefault((t.device, t.untyped_storage().data_ptr()), key) == key
+        else t.clone()
+        for key, t in tensors.items()
+    }
+
+
+def _check_is_plain(files: list[Path]) -> None:
+    """transformers would take weights in a rotated basis for the model's own."""
+    for name in ROTATION_NAMES:
+        if files and (files[0].parent / name).exists():
+            raise ValueError(
+                f"{name} says that these weights are rotated, which from_pretrained ignores: "
+                "open them with bitlinear.load, or `bitlinear pack` them first"
+            )
 
 
 def _as_list(patterns: str | Iterable[str]) -> list[str]:

@@ -1,38 +1,43 @@
 """Our own format."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from bitlinear.checkpoints.storage.manifest import FORMAT_VERSION, Manifest, about
+from bitlinear.checkpoints.storage.manifest import Manifest, about
 from bitlinear.checkpoints.storage.stored import Checkpoint, StoredLayer, StoredTensor
+from bitlinear.int8 import Int8Tensor, Matrix
 from bitlinear.packing import FLOAT_DTYPES, PackedTensor, codes_shape, scales_shape
 from bitlinear.record import LayerRecord
 from bitlinear.splits import Split
-
-FORMAT = f"bitlinear, version {FORMAT_VERSION}"
 
 
 def read(config: dict[str, Any], manifest: Manifest, stored: dict[str, StoredTensor]) -> Checkpoint:
     tensors = with_shared(stored, manifest)
     layers = {}
-    by_content: dict[tuple[StoredTensor, StoredTensor, str], StoredLayer] = {}
-    for name, record in manifest.layers.items():
+    by_content: dict[object, StoredLayer] = {}
+    # Of the layers that share a matrix, the one that it is stored under comes first.
+    for name in sorted(manifest.layers, key=lambda name: f"{name}.weight" in manifest.shared):
+        record = manifest.layers[name]
         codes, scales = layer_tensors(name, record, tensors)
         del tensors[f"{name}.weight"], tensors[f"{name}.scales"]
         layer = StoredLayer(
             record,
-            "bitlinear",
+            "bitlinear" if record.weights == "ternary" else record.weights,
             codes.nbytes + scales.nbytes,
             partial(_read_layer, name, record, codes, scales),
             partial(_read_share, name, codes, scales),
         )
-        layers[name] = by_content.setdefault((codes, scales, repr(record)), layer)
+        first = by_content.setdefault((codes, scales, record.shape, record.group_size), layer)
+        layers[name] = first if first.record == record else replace(first, record=record)
     for key, tensor in tensors.items():
-        if key.endswith(".weight") and tensor.dtype == torch.uint8 and len(tensor.shape) == 3:
+        has_scales = key.endswith(".weight") and f"{key.removesuffix('weight')}scales" in tensors
+        if has_scales and (tensor.dtype, len(tensor.shape)) == (torch.uint8, 3):
             raise ValueError(f"{key} holds codes, but quantization_config has no such layer")
-    return Checkpoint(FORMAT, config, tensors, layers, manifest=manifest)
+    format = f"bitlinear, version {manifest.version}"
+    return Checkpoint(format, config, tensors, layers, manifest=manifest)
 
 
 def with_shared(stored: dict[str, StoredTensor], manifest: Manifest) -> dict[str, StoredTensor]:
@@ -51,14 +56,18 @@ def layer_tensors(
     name: str, record: LayerRecord, tensors: dict[str, StoredTensor]
 ) -> tuple[StoredTensor, StoredTensor]:
     """A layer's codes and scales, checked against its record."""
-    expected = {
-        "weight": (codes_shape(record.bases, record.shape), (torch.uint8,), "uint8"),
-        "scales": (
-            scales_shape(record.bases, record.shape, record.group_size),
-            FLOAT_DTYPES,
-            "float",
-        ),
-    }
+    expected: dict[str, tuple[tuple[int, ...], tuple[torch.dtype, ...], str]]
+    if record.weights == "int8":
+        expected = {
+            "weight": (record.shape, (torch.int8,), "int8"),
+            "scales": (Int8Tensor.scales_shape(record.shape), (torch.float16,), "float16"),
+        }
+    else:
+        scales = scales_shape(record.bases, record.shape, record.group_size)
+        expected = {
+            "weight": (codes_shape(record.bases, record.shape), (torch.uint8,), "uint8"),
+            "scales": (scales, FLOAT_DTYPES, "float"),
+        }
     for part, (shape, dtypes, kind) in expected.items():
         key = f"{name}.{part}"
         if key not in tensors:
@@ -74,11 +83,9 @@ def layer_tensors(
 
 def _read_layer(
     name: str, record: LayerRecord, codes: StoredTensor, scales: StoredTensor, device: torch.device
-) -> PackedTensor:
+) -> Matrix:
     with about(f"layer {name}"):
-        return PackedTensor(
-            codes.read().to(device), scales.read().to(device), record.shape, record.group_size
-        )
+        return record.matrix(*(part.read_as(part.dtype, name, device) for part in (codes, scales)))
 
 
 def _read_share(name: str, codes: StoredTensor, scales: StoredTensor, split: Split) -> PackedTensor:

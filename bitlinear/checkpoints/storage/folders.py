@@ -11,6 +11,7 @@ from bitlinear.text import some_of
 
 WEIGHT_SUFFIXES = (".gguf", ".safetensors")
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+ROTATION_NAMES = ("hadamard_packing.json", "hadamard.json")
 
 _COMPANION_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".codes", ".py")
 # Subfolders that hold a model's settings: chat templates, and sentence-transformers' 1_Pooling.
@@ -20,6 +21,7 @@ _COMPANION_FOLDER = re.compile(r"additional_chat_templates|\d+_\w+")
 def choose_weights(names: Iterable[str], place: object) -> str:
     """Among the files at the top of a folder, the one to open: weights, or an index of shards."""
     names = sorted(name for name in names if "/" not in name and not name.startswith("."))
+    names = [name for name in names if not re.search(r"mmproj.*\.gguf$", name)]  # a vision tower
     for usual in (WEIGHTS_NAME, INDEX_NAME):
         if usual in names:
             return usual
@@ -81,7 +83,7 @@ def is_companion(name: str) -> bool:
         is_settings = len(path.parts) == 2 and bool(_COMPANION_FOLDER.fullmatch(path.parts[0]))
         return is_settings and path.suffix in (*_COMPANION_SUFFIXES, ".safetensors")
     # A rotation is in a packed model's own config, and must not be applied twice.
-    if name in (CONFIG_NAME, "hadamard_packing.json", "hadamard.json"):
+    if name in (CONFIG_NAME, *ROTATION_NAMES):
         return False
     if name.endswith(".index.json") or name.startswith("."):
         return False

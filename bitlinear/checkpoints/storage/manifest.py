@@ -9,10 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import torch
+
 from bitlinear.record import LayerRecord, check_fields
 
 QUANT_METHOD = "bitlinear"
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = (1, 2)
+TRANSFORM = "input_transform."
 
 
 @dataclass
@@ -24,10 +27,10 @@ class Manifest:
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         version = fields.get("format_version")
-        if type(version) is not int or version != FORMAT_VERSION:
+        if type(version) is not int or version not in FORMAT_VERSIONS:
             raise ValueError(
                 f"the checkpoint has format_version {version!r}, and this release of bitlinear "
-                f"reads version {FORMAT_VERSION}; a later version needs an upgrade"
+                f"reads up to version {FORMAT_VERSIONS[-1]}; a later version needs an upgrade"
             )
         with about("quantization_config"):
             check_fields(fields, {"quant_method", "format_version", "layers"}, {"shared"})
@@ -40,15 +43,32 @@ class Manifest:
         for name, layer in layers.items():
             with about(f"layer {name}"):
                 records[name] = LayerRecord.from_json(layer)
-        return cls(records, dict(shared))
+        manifest = cls(records, dict(shared))
+        if version != manifest.version:
+            raise ValueError(
+                f"the checkpoint has format_version {version}, but its layers are those of "
+                f"version {manifest.version}"
+            )
+        return manifest
+
+    @property
+    def version(self) -> int:
+        """The earliest that can hold these layers, so that as many releases as possible open it."""
+        return max((record.format_version for record in self.layers.values()), default=1)
 
     def to_json(self) -> dict[str, Any]:
         return {
             "quant_method": QUANT_METHOD,
-            "format_version": FORMAT_VERSION,
+            "format_version": self.version,
             "layers": {name: record.to_json() for name, record in self.layers.items()},
             "shared": dict(self.shared),
         }
+
+
+def transform_tensors(record: LayerRecord) -> dict[str, torch.Tensor]:
+    """Those of a layer's input transform, on the meta device, by their names inside the layer."""
+    transform = record.new_transform()
+    return {} if transform is None else transform.state_dict(prefix=TRANSFORM, keep_vars=True)
 
 
 @contextmanager

@@ -7,10 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 
-from bitlinear.checkpoints.storage.files import CONFIG_NAME, GENERATION_NAME, read_json
-from bitlinear.checkpoints.storage.manifest import QUANT_METHOD
+from bitlinear.checkpoints.storage.files import (
+    CONFIG_NAME,
+    GENERATION_NAME,
+    open_safetensors,
+    read_json,
+)
+from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, about
+from bitlinear.checkpoints.storage.stored import MODEL_DTYPES
 from bitlinear.text import some_of
 
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -68,6 +75,27 @@ def check_config_is_replaceable(folder: Path) -> None:
         raise FileExistsError(
             f"{folder / CONFIG_NAME} is not a model's, and would be lost: write to another folder"
         )
+
+
+def check_is_sound(new: Path, folder: Path) -> None:
+    """A model with NaN in it, or a broken tokenizer, must not cost the one that is there."""
+    with about(f"the model in {folder} was kept"):
+        for path in filter(is_model_file, new.glob("*.json")):
+            if path.name != "modules.json":  # which is a list
+                read_json(path)
+        for path in new.glob("*.safetensors"):
+            for key, stored in open_safetensors(path).items():
+                for piece in (
+                    stored.pieces()
+                    if stored.pieces and stored.dtype in MODEL_DTYPES.values()
+                    else ()
+                ):
+                    extremes = torch.stack(torch.aminmax(piece))
+                    # Masks and biases may hold -Inf on purpose.
+                    if extremes.isnan().any() or (
+                        key.endswith("weight") and extremes.isinf().any()
+                    ):
+                        raise ValueError(f"the new one's {key} contains NaN or Inf")
 
 
 def record_of(folder: Path) -> dict[str, str]:

@@ -54,6 +54,8 @@ def staged(folder: Path, keep_auxiliary: bool = False) -> Iterator[Path]:
         yield staging
         for path in staging.rglob("*"):
             _flush(path)
+        if home == folder and ownership.weight_files(folder):
+            ownership.check_is_sound(staging, folder)
         if home != folder:
             if _renamed(staging, folder):
                 return

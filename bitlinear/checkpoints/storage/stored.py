@@ -1,6 +1,6 @@
 """A checkpoint as its headers describe it. Every reader makes one; values are read on demand."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from bitlinear.int8 import Matrix
 from bitlinear.packing import PackedTensor
 from bitlinear.record import LayerRecord
 from bitlinear.splits import Part, Split
-from bitlinear.transforms import transform_from_description
+from bitlinear.transforms import Hadamard
 
 CPU = torch.device("cpu")
 MODEL_DTYPES = {
@@ -48,6 +48,16 @@ class StoredTensor:
         pieces = (cast(piece.to(device), dtype, name) for piece in self.pieces())
         return joined(pieces, self.shape, dtype, device)
 
+    def row_blocks(self) -> Iterator[torch.Tensor]:
+        """A matrix as consecutive runs of whole rows."""
+        width, rest = self.shape[-1], torch.empty(0, dtype=self.dtype, device=CPU)
+        for piece in [self.read()] if self.pieces is None else self.pieces():
+            values = torch.cat([rest, piece.flatten()]) if len(rest) else piece.flatten()
+            whole = len(values) // width * width
+            rest = values[whole:]
+            if whole:
+                yield values[:whole].view(-1, width)
+
     def read_part(self, part: Part | None) -> torch.Tensor:
         if part is None:
             return self.read()
@@ -64,18 +74,23 @@ class StoredRotation:
 
     def describe(self) -> dict[str, Any]:
         """As a LayerRecord's `input_transform`."""
-        return {"kind": "hadamard", "block_size": self.block_size}
+        return {"kind": Hadamard.kind, "block_size": self.block_size}
+
+    def transform(self) -> Hadamard:
+        return Hadamard(self.signs.shape[0], self.block_size, self.signs.read())
 
     def folded_into(self, stored: StoredTensor) -> StoredTensor:
         """The float32 matrix that needs no rotation, for a linear layer and an embedding alike."""
 
+        def pieces() -> Iterator[torch.Tensor]:
+            transform = self.transform()
+            return (transform.fold_into(rows.float()) for rows in stored.row_blocks())
+
         def read() -> torch.Tensor:
-            transform = transform_from_description(self.describe(), stored.shape[1])
-            transform.load_state_dict({"signs": self.signs.read()})
-            return transform.fold_into(stored.read().float())
+            return joined(pieces(), stored.shape, torch.float32)
 
         return StoredTensor(
-            stored.shape, torch.float32, stored.nbytes, read, rotated=(stored, self)
+            stored.shape, torch.float32, stored.nbytes, read, pieces, rotated=(stored, self)
         )
 
 
@@ -87,6 +102,7 @@ class StoredLayer:
     encoding: str
     nbytes: int
     # Takes the device that the matrix is wanted on. A reader may convert there, or ignore it.
+    # Layers that have one `read` have one matrix.
     read: Callable[[torch.device], Matrix]
     read_share: Callable[[Split], PackedTensor] | None = None  # without reading the rest
 
@@ -123,7 +139,7 @@ class Checkpoint:
             checked = StoredTensor((width,), torch.int8, width, partial(_signs, name, signs, width))
             rotation = StoredRotation(block_size, self._signs.setdefault(signs or width, checked))
             with torch.device("meta"):
-                transform_from_description(rotation.describe(), width)
+                Hadamard(width, block_size)
         if layer is not None:
             record = replace(layer.record, input_transform=rotation.describe())
             self.layers[name] = replace(layer, record=record)
@@ -133,8 +149,8 @@ class Checkpoint:
 
     @property
     def nbytes(self) -> int:
-        stored: set[StoredTensor | StoredLayer] = {*self.tensors.values(), *self.layers.values()}
-        return sum(item.nbytes for item in stored)
+        matrices = {layer.read: layer.nbytes for layer in self.layers.values()}
+        return sum(matrices.values()) + sum(t.nbytes for t in set(self.tensors.values()))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -148,6 +164,14 @@ class Checkpoint:
                 f"config.json: dtype must be one of {list(MODEL_DTYPES)}, not {name!r}"
             )
         return MODEL_DTYPES[name]
+
+
+def same_matrix(first: Matrix, second: Matrix) -> bool:
+    return first is second or (
+        (first.device, first.data.dtype) == (second.device, second.data.dtype)
+        and torch.equal(first.data, second.data)
+        and torch.equal(first.scales, second.scales)
+    )
 
 
 def cast(tensor: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:

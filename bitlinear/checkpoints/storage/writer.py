@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, Self
 import torch
 
 from bitlinear.checkpoints.storage import files
-from bitlinear.checkpoints.storage.manifest import Manifest
+from bitlinear.checkpoints.storage.manifest import Manifest, transform_tensors
 from bitlinear.checkpoints.storage.ownership import record_of
-from bitlinear.packing import PackedTensor
+from bitlinear.int8 import Matrix
 from bitlinear.record import LayerRecord
 
 SHARD_BYTES = 4_000_000_000
@@ -64,16 +64,21 @@ class FolderWriter:
         )
         self.nbytes += tensor.nbytes
 
-    def add_layer(self, name: str, packed: PackedTensor, record: LayerRecord) -> None:
+    def add_layer(self, name: str, packed: Matrix, record: LayerRecord) -> None:
         self.add_tensor(f"{name}.weight", packed.data)
         self.add_tensor(f"{name}.scales", packed.scales)
         self.manifest.layers[name] = replace(
             record, bases=packed.bases, group_size=packed.group_size
         )
 
-    def share_layer(self, name: str, first: str) -> None:
-        self.manifest.layers[name] = self.manifest.layers[first]
-        self.manifest.shared |= {f"{name}.{p}": f"{first}.{p}" for p in ("weight", "scales")}
+    def share_layer(self, name: str, first: str, record: LayerRecord) -> None:
+        """`name` has the matrix and the input transform of the layer `first`."""
+        written = self.manifest.layers[first]
+        self.manifest.layers[name] = replace(
+            written, kind=record.kind, activations=record.activations
+        )
+        parts = ("weight", "scales", *transform_tensors(written))
+        self.manifest.shared |= {f"{name}.{part}": f"{first}.{part}" for part in parts}
 
     def finish(self, config: dict[str, Any]) -> None:
         """Call once the model's other files are in the folder."""

@@ -1,12 +1,14 @@
 """Pack a checkpoint: without loss if it is ternary, otherwise by fitting."""
 
 import argparse
+import shlex
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from bitlinear.checkpoints.calibrated import pack_calibrated
 from bitlinear.checkpoints.packer import pack_checkpoint
@@ -35,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATTERN",
         help="in a model of unknown architecture, the layers stored as [in, out]; repeatable",
     )
+    parser.add_argument("--layers", action="store_true", help="list every layer, with its error")
     add_json_option(parser)
     fit_options.add_fit_options(parser)
 
@@ -46,20 +49,17 @@ def run(args: argparse.Namespace) -> None:
     write_json(
         args.json, {"source": args.source, "out": str(args.out), "bytes": size} | report.to_dict()
     )
-    print(
-        report.table(),
-        "",
-        report.summary(),
-        f"Wrote {args.out}: {size / 1e6:,.1f} MB.",
-        sep="\n",
-        flush=True,
-    )
+    if args.layers:
+        print(report.table(), end="\n\n")
+    print(report.summary(), f"Wrote {args.out}: {size / 1e6:,.1f} MB.", sep="\n")
+    print("", *_next_steps(args, report), sep="\n", flush=True)
     for message in report.warnings:
         print(f"warning: {message}", file=sys.stderr)
 
 
 def _pack(args: argparse.Namespace) -> Report:
-    options = fit_options.format_keywords(args) | {
+    options: dict[str, Any] = {
+        "recipe": fit_options.recipe_of(args),
         "dtype": MODEL_DTYPES.get(args.dtype),
         "device": args.device or fit_options.default_device(),
         "force": args.force,
@@ -72,6 +72,22 @@ def _pack(args: argparse.Namespace) -> Report:
     return pack_calibrated(
         args.source, args.out, calibration=args.calibration, bits=args.bits, **options
     )
+
+
+def _next_steps(args: argparse.Namespace, report: Report) -> Iterator[str]:
+    source, out = shlex.quote(args.source), shlex.quote(str(args.out))
+    if not args.layers:
+        yield "--layers lists every layer, with its format and error."
+    if all(layer.lossless for layer in report.converted):
+        return
+    yield f"See what the fit cost:  bitlinear compare {source} {out}"
+    missing = [] if args.rotate else ["--rotate"]
+    if args.calibration is None and args.bits is None:
+        missing.append("--calibration FILE")
+    if missing:
+        yield f"For a closer fit at the same size, pack again with {' '.join(missing)}."
+    if "--calibration FILE" in missing:
+        yield "FILE holds text or inputs like those that the model will see."
 
 
 @contextmanager
