@@ -264,8 +264,6 @@ class _Binder:
         """Kernels get its raw address."""
         tensor: torch.Tensor = getattr(module, key)
         name = f"{self.names[module]}.{key}"
-        if type(tensor) not in (torch.Tensor, nn.Parameter):
-            raise Unsupported(f"{name} is a {type(tensor).__name__}")
         if tensor.device != self.device:
             raise Unsupported(f"the model is spread over {self.device} and {tensor.device}")
         if tensor.data_ptr() % _ALIGNMENT or not tensor.is_contiguous():

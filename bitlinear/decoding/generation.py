@@ -73,6 +73,7 @@ def run(
     lasting: int | None = None,
 ) -> torch.Tensor:
     """`generate` with its settings by name, and the result on the CPU."""
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
     if not hasattr(model, "generate"):
         raise TypeError(
             f"generate needs a transformers model that generates, got {type(model).__name__}"

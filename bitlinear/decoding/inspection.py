@@ -3,12 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from bitlinear.backends.decoder import Unsupported
 from bitlinear.packed_module import PackedModule
 
 CHANGING_ROPE_TYPES = ("dynamic", "longrope")
+_PLAIN_TENSORS = (torch.Tensor, nn.Parameter)
+# What transformers' loop calls around each forward pass, and ours does not.
+_STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 # Attributes of modules that a description or a captured graph has baked in.
 _WATCHED = (
@@ -41,6 +45,11 @@ def check_modules(model: nn.Module) -> None:
             raise Unsupported(f"{name or 'the model'} has hooks, such as those of offloading")
         if type(module).__module__.startswith("peft."):
             raise Unsupported("the model has PEFT adapters")
+        if type(module).__module__.startswith("bitlinear.parallel."):
+            raise Unsupported("the model is split over ranks")
+        for key, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and type(tensor) not in _PLAIN_TENSORS:
+                raise Unsupported(f"{name}.{key} is a {type(tensor).__name__}")
         if isinstance(module, PackedModule) and module.backend == "fallback":
             raise Unsupported(f'{name} has backend="fallback"')
         if module.training and any(
@@ -49,6 +58,17 @@ def check_modules(model: nn.Module) -> None:
             raise Unsupported("the model is in training mode, with dropout")
     if not is_packed(model):
         raise Unsupported("the model has no BitLinear layers")
+
+
+def check_methods(model: Any) -> None:
+    """PEFT's prompt tuning, for one, adds no module and replaces these for the time of a call."""
+    for name in _STEP_METHODS:
+        method = getattr(model, name)
+        owner, home = getattr(method, "__self__", None), getattr(method, "__module__", None) or ""
+        if "peft" in (home.partition(".")[0], type(model).__module__.partition(".")[0]):
+            raise Unsupported("the model has PEFT adapters")
+        if owner is not model or not home.startswith("transformers."):
+            raise Unsupported(f"the model has a {name} of its own")
 
 
 def check_ropes(model: nn.Module, positions: int) -> None:
@@ -68,7 +88,7 @@ def _fixed_length(config: Any, kind: str) -> int:
 
 def fingerprint(model: nn.Module) -> list[object]:
     """Differs once the model computes something else, unless only its values changed in place."""
-    marks: list[object] = []
+    marks: list[object] = [getattr(text_config(model), "num_hidden_layers", None)]
     modules: list[Any] = [model]
     for module in modules:  # a third of the time that named_modules and named_parameters take
         if module is None:
@@ -78,8 +98,8 @@ def fingerprint(model: nn.Module) -> list[object]:
         hooks = len(own["_forward_hooks"]) + len(own["_forward_pre_hooks"]) + ("forward" in own)
         marks += (type(module), hooks, *map(own.get, _WATCHED))
         for tensor in (*own["_parameters"].values(), *own["_buffers"].values()):
-            if tensor is not None:
-                marks += (tensor.data_ptr(), tensor.shape)
+            if type(tensor) in _PLAIN_TENSORS:
+                marks += (tensor.data_ptr(), tensor.shape, tensor.dtype)
         # Layers whose signs were equal share one record of them.
         if (signs := own["_buffers"].get("signs")) is not None and not signs.is_inference():
             marks.append(signs._version)

@@ -18,6 +18,7 @@ from bitlinear.decoding.graphed import GraphedModel
 from bitlinear.decoding.request import Request
 from bitlinear.packing import ceil_div
 
+_MOST_NEW_TOKENS = 1 << 20  # their ids get memory up front
 _BATCH_STEP = 32  # up to here, batches are padded to a power of two
 
 
@@ -42,6 +43,9 @@ class Runner:
         """The new tokens. Raises Unsupported before the first of them, if at all."""
         if dispatch.observers:
             raise Unsupported("debug mode is on")
+        if request.max_new_tokens > _MOST_NEW_TOKENS:
+            raise Unsupported(f"the request allows more than {_MOST_NEW_TOKENS} new tokens")
+        inspection.check_methods(model)
         # The state outlives this call, so it must not be made of inference tensors.
         with self._lock, torch.inference_mode(False), torch.no_grad():
             if self._busy:
@@ -124,8 +128,6 @@ class _Engines:
 
     def _ops(self, kind: type, model: Any) -> DecoderOps:
         if kind not in self.ops:
-            if not hasattr(self.backend, "decoder_ops"):
-                raise NoGain("the fast path needs a CUDA device")
             stages = self.decoder.stages() if kind is Engine else ()
             dtype = self.decoder.dtype if kind is Engine else model.dtype
             self.ops[kind] = self.backend.decoder_ops(self.device, dtype, stages)

@@ -57,6 +57,8 @@ def install() -> None:
     @functools.wraps(theirs)
     def _sample(model: Any, *args: Any, **kwargs: Any) -> Any:
         call = _call.get()
+        if call is not None and call.reached_the_loop:
+            call = None  # a callback has made a request of its own
         if call is not None:
             call.reached_the_loop = True
         if call.may_be_fast if call else _is_switched_on(model):
@@ -98,7 +100,7 @@ def _sample_fast(
 
     def process(tokens: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
         logits = logits.to(input_ids.device)
-        scores: torch.Tensor = logits_processor(tokens.to(input_ids.device), logits)
+        scores: torch.Tensor = logits_processor(tokens.contiguous().to(input_ids.device), logits)
         all_logits.extend([logits] if keeps_logits else [])
         all_scores.extend([scores] if keeps_scores else [])
         return scores
@@ -183,7 +185,7 @@ def _ending(
     def stop(ids: torch.Tensor) -> torch.Tensor:
         ended = ids.new_zeros(len(ids), dtype=torch.bool)
         for criterion, where in others:
-            ended = ended | torch.as_tensor(criterion(ids.to(where), scores())).cpu()
+            ended = ended | torch.as_tensor(criterion(ids.contiguous().to(where), scores())).cpu()
         return ended
 
     return min(totals), tuple(ends), stop if others else None

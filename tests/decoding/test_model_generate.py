@@ -154,15 +154,21 @@ def test_other_requests_go_to_transformers_with_one_warning(changes, reason, req
     assert torch.equal(ours[0], theirs(model, **inputs)[0])
 
 
-def test_adapters_are_not_skipped(requests):
+@pytest.mark.parametrize("kind", ["lora", "prompt"])
+def test_adapters_are_not_skipped(requests, kind):
     peft = pytest.importorskip("peft")
     model, ids = tiny_model("qwen2"), torch.tensor([[5, 17]])
     before = model.generate(ids, max_new_tokens=6)
     config = peft.LoraConfig(target_modules=["lm_head"], init_lora_weights=False, lora_alpha=99)
+    if kind == "prompt":
+        config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         adapted = peft.get_peft_model(model, config)
-        after = [adapted.generate(input_ids=ids, max_new_tokens=6) for _ in range(2)]
+        inputs = {"input_ids": ids, "attention_mask": ids > 0, "max_new_tokens": 6}
+        after = [adapted.generate(**inputs) for _ in range(2)]
     (warning,) = (each for each in caught if each.category is SlowGenerationWarning)
     assert "PEFT" in str(warning.message) and len(requests) == 1
     assert not torch.equal(after[0], before)
+    with pytest.warns(SlowGenerationWarning, match="PEFT"):
+        assert torch.equal(bitlinear.generate(adapted, ids, 6), after[0])
