@@ -63,10 +63,10 @@ class InputStatistics:
     @cached_property
     def gptq_factors(self) -> GptqFactors:
         """Strong inputs go first, while there are others left to make up for them."""
-        # Damped first: after a rotation every input has a share of the outliers' strength.
-        hessian = self.rotated(self.rotated(self._damped(0.05 + 0.5 * self._scarcity)).T)
+        hessian = self.rotated(self.rotated(self.hessian).T)
         backwards = hessian.diagonal().argsort(stable=True)
-        upper = torch.linalg.cholesky(hessian[backwards.unsqueeze(1), backwards]).flip(0, 1)
+        hessian = hessian[backwards.unsqueeze(1), backwards]
+        upper = self._damped_factor(hessian, 0.05 + 0.5 * self._scarcity).flip(0, 1)
         order, pivots = backwards.flip(0), upper.diagonal().clone()
         importance = torch.empty_like(pivots).index_copy_(0, order, pivots.square())
         return GptqFactors(order, upper.div_(pivots), importance / self._total_weight)
@@ -75,7 +75,7 @@ class InputStatistics:
         """The matrix that makes from `x` what is nearest to the output of `weight` on `x0`."""
         if self.drift is None:
             return weight
-        factor = torch.linalg.cholesky(self._damped(0.05 + 8 * self._scarcity))
+        factor = self._damped_factor(self.hessian.clone(), 0.05 + 8 * self._scarcity)
         return weight + torch.cholesky_solve((weight @ self.drift).T, factor).T
 
     def output_error(self, weight: torch.Tensor, fitted: torch.Tensor) -> float:
@@ -88,10 +88,9 @@ class InputStatistics:
         """Inputs per row. A row that hardly matters, such as padding, hardly counts."""
         return len(self.hessian) * self._squared_rows / self._rows**2
 
-    def _damped(self, share: float) -> torch.Tensor:
+    def _damped_factor(self, hessian: torch.Tensor, share: float) -> torch.Tensor:
         # Mostly by each input's own strength: a few inputs can be thousands of times the others,
         # and a share of the mean would drown those.
-        hessian = self.hessian.clone()
         strength = hessian.diagonal()
         strength += share * strength + 0.001 * (1 + 10 * self._scarcity) * strength.mean()
-        return hessian
+        return torch.linalg.cholesky(hessian)
