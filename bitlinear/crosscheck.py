@@ -122,15 +122,18 @@ class _Checker:
         scales: torch.Tensor,
         bias: torch.Tensor | None,
         out: torch.Tensor,
+        whole: torch.Tensor | None = None,
     ) -> None:
-        if x.is_meta or (codes in self.seen and not self.every_call):
+        """`whole` is the layer's codes, if `codes` are one expert's."""
+        whole = codes if whole is None else whole
+        if x.is_meta or (whole in self.seen and not self.every_call):
             return
         if x.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "debug mode reads results on the host, which CUDA graph capture forbids: warm up "
                 "by calling the model once before the capture, and leave every_call off"
             )
-        self.seen[codes] = True
+        self.seen[whole] = True
         problem = route.problem
         x, fused = x.view(-1, problem.in_features), out.view(-1, problem.out_features)
         if not route.fused or _matmul_rounds_to_tf32(x):
@@ -142,12 +145,12 @@ class _Checker:
                 self._say_once(f"debug mode has no fused path to compare with: {error}")
                 return
         with torch.no_grad():
-            check = _compare(_layer_name(codes), route, x, codes, scales, bias, fused)
+            check = _compare(_layer_name(whole), route, x, codes, scales, bias, fused)
         if self.checks is not None:
             self.checks.append(check)
         logger.log(logging.INFO if check.ok else logging.WARNING, "%s", check)
         if self.raises and not check.ok:
-            del self.seen[codes]  # a retry must not pass unchecked
+            del self.seen[whole]  # a retry must not pass unchecked
             raise MismatchError(str(check))
 
     def _say_once(self, message: str) -> None:

@@ -12,6 +12,8 @@ from bitlinear.grouped import GroupedLinear
 from bitlinear.packing import PackedTensor
 
 _INTERFACE = "transformers.integrations.moe"
+# It has no routing: its input holds an equal run of rows for every expert.
+_LLAMA4 = "transformers.models.llama4.modeling_llama4"
 _KNOWN_OPTIONS = {
     "experts_class",
     "experts_interface",
@@ -24,7 +26,7 @@ _KNOWN_OPTIONS = {
 
 
 class BitExperts(nn.Module):
-    """What a module of `use_experts_implementation` becomes once its weights are packed.
+    """What transformers' experts become once their weights are packed.
 
     It stays an instance of its own class, whose activation, biases and norms it goes on using.
     Each expert's rows keep their order: as a rule the gate's, then the up projection's.
@@ -72,6 +74,15 @@ class BitExperts(nn.Module):
         return _blank, (self._float_class,), self.__getstate__()
 
 
+class _Llama4Experts(BitExperts):
+    def forward(self: Any, hidden_states: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        x = hidden_states.reshape(-1, self.hidden_size)
+        experts = torch.arange(self.num_experts, device=x.device)
+        choices = experts.repeat_interleave(len(x) // self.num_experts).unsqueeze(1)
+        gate, up = self.gate_up_proj(x, choices).squeeze(1).chunk(2, dim=-1)
+        return self.down_proj(up * self.act_fn(gate), choices).squeeze(1)
+
+
 def projections(experts: nn.Module) -> tuple[str, str]:
     return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
 
@@ -91,8 +102,13 @@ def unknown_layout(experts: nn.Module) -> str:
     """Why BitExperts could not compute what `experts` does, or "" if it can."""
     cls = getattr(experts, "_float_class", type(experts))
     interface = sys.modules.get(_INTERFACE)
+    if _is_llama4(cls):
+        return ""
     if interface is None or getattr(cls.forward, "__globals__", None) is not vars(interface):
         return f"{cls.__name__} has a forward of its own"
+    shapes = [getattr(getattr(experts, name, None), "shape", ()) for name in projections(experts)]
+    if any(len(shape) != 3 or shape[0] != getattr(experts, "num_experts", 0) for shape in shapes):
+        return "it does not hold one matrix for each expert"
     options = inspect.signature(interface.use_experts_implementation).parameters
     for name in options.keys() - _KNOWN_OPTIONS:
         if getattr(experts, name, options[name].default) != options[name].default:
@@ -104,7 +120,7 @@ def unknown_layout(experts: nn.Module) -> str:
 
 def stacked(weight: torch.Tensor, experts: nn.Module) -> torch.Tensor:
     """One of the 3-D weights of `experts`, as `[experts * out, in]`."""
-    return (weight.mT if getattr(experts, "is_transposed", False) else weight).flatten(0, 1)
+    return (weight.mT if _is_transposed(experts) else weight).flatten(0, 1)
 
 
 def stacked_shape(experts: nn.Module, name: str) -> tuple[int, int]:
@@ -112,7 +128,7 @@ def stacked_shape(experts: nn.Module, name: str) -> tuple[int, int]:
     if isinstance(weight, GroupedLinear):
         return weight.out_features, weight.in_features
     count, rows, columns = weight.shape
-    if getattr(experts, "is_transposed", False):
+    if _is_transposed(experts):
         rows, columns = columns, rows
     return count * rows, columns
 
@@ -120,9 +136,7 @@ def stacked_shape(experts: nn.Module, name: str) -> tuple[int, int]:
 def unstacked(layer: GroupedLinear, experts: nn.Module) -> nn.Parameter:
     """The 3-D float weight that `layer` stands for in `experts`."""
     weight = layer.dense_weight(layer.weight.dtype).unflatten(0, (layer.num_experts, -1))
-    return nn.Parameter(
-        weight.mT.contiguous() if getattr(experts, "is_transposed", False) else weight
-    )
+    return nn.Parameter(weight.mT.contiguous() if _is_transposed(experts) else weight)
 
 
 def set_projection(experts: Any, name: str, weight: nn.Module | nn.Parameter) -> None:
@@ -137,6 +151,18 @@ def set_projection(experts: Any, name: str, weight: nn.Module | nn.Parameter) ->
         experts._old_forward = type(experts).forward.__get__(experts)
 
 
+def _is_llama4(cls: type[nn.Module]) -> bool:
+    return (cls.forward.__module__, cls.forward.__qualname__) == (
+        _LLAMA4,
+        "Llama4TextExperts.forward",
+    )
+
+
+def _is_transposed(experts: nn.Module) -> bool:
+    cls = getattr(experts, "_float_class", type(experts))
+    return getattr(experts, "is_transposed", False) or _is_llama4(cls)
+
+
 def _blank(float_class: type[nn.Module]) -> BitExperts:
     return object.__new__(_packed_class(float_class))
 
@@ -144,4 +170,5 @@ def _blank(float_class: type[nn.Module]) -> BitExperts:
 @cache
 def _packed_class(float_class: type[nn.Module]) -> type[BitExperts]:
     members = {"_float_class": float_class, "__module__": __name__}
-    return type(f"Bit{float_class.__name__}", (BitExperts, float_class), members)
+    base = _Llama4Experts if _is_llama4(float_class) else BitExperts
+    return type(f"Bit{float_class.__name__}", (base, float_class), members)

@@ -64,6 +64,8 @@ def _watched(
 
 
 def autocast(x: torch.Tensor) -> torch.Tensor:
+    if not torch._C._is_any_autocast_enabled():
+        return x
     device_type = x.device.type
     if x.is_meta or not torch.is_autocast_enabled(device_type):
         return x

@@ -114,14 +114,13 @@ class Hadamard(InputTransform):
         if self._forward_hooks or self._forward_pre_hooks or "_hf_hook" in self.__dict__:
             return operators.linear(self(x), codes, scales, bias, settings)
         signs: Any = self._buffers["signs"]
+        x = operators.autocast(x)
         if operators.is_watched(x) or (
             torch.is_grad_enabled()
             and (x.requires_grad or (bias is not None and bias.requires_grad))
         ):
-            x = rotate(operators.autocast(x), signs, self.block_size, False, settings.backend)
+            x = rotate(x, signs, self.block_size, False, settings.backend)
             return operators.linear(x, codes, scales, bias, settings)
-        if torch._C._is_any_autocast_enabled():
-            x = operators.autocast(x)
         return optional.rotated_linear(x, signs, self.block_size, codes, scales, bias, settings)
 
     def extra_repr(self) -> str:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from bitlinear.backends import dispatch, fallback
-from bitlinear.backends.base import BackendChoice, BackendUnavailable, Rotation
+from bitlinear.backends.base import BackendChoice, BackendUnavailable, Problem, Rotation
 from bitlinear.backends.dispatch import Settings
 from bitlinear.int8 import Matrix
 from bitlinear.packing import PackedTensor
@@ -202,7 +202,28 @@ def grouped_linear(
 
         packed = problem.packed(codes, scales)
         fallback.multiply_grouped(x, flat, packed, experts, top_k, product, out.flatten(0, 1))
+    elif dispatch.observers and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        _show_last_expert(problem, x, choices, codes, scales, out)
     return out
+
+
+def _show_last_expert(
+    problem: Problem,
+    x: torch.Tensor,
+    choices: torch.Tensor,
+    codes: torch.Tensor,
+    scales: torch.Tensor,
+    out: torch.Tensor,
+) -> None:
+    """Debug mode checks the last expert that was chosen, whose rows a wrong offset moves most."""
+    height = problem.out_features
+    expert = int(choices.where(choices < codes.shape[1] // height, -1).max())
+    if expert >= 0:
+        tokens, slots = (choices == expert).nonzero(as_tuple=True)
+        weight = problem.packed(codes, scales).rows(slice(expert * height, (expert + 1) * height))
+        seen = dispatch.Route(problem, fallback.prepare(problem), fused=True)
+        for observer in dispatch.observers:
+            observer(seen, x[tokens], weight.data, weight.scales, None, out[tokens, slots], codes)
 
 
 def transposed_linear(grad: torch.Tensor, packed: Matrix, choice: BackendChoice) -> torch.Tensor:

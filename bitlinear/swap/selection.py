@@ -13,7 +13,7 @@ from bitlinear.swap import roles
 from bitlinear.swap.candidates import Candidate, linear_kind, obstacle, sharing_weights
 from bitlinear.swap.patterns import matching
 from bitlinear.swap.report import SkippedLayer
-from bitlinear.swap.rewriting import rewritten
+from bitlinear.swap.weight_uses import weight_users
 
 ALREADY_PACKED = "already a BitLinear"
 FLOAT_EXPERTS = "experts that are not ternary; name them in include to fit them"
@@ -97,7 +97,7 @@ class _Chooser:
         self.unwanted = matching(skip, every_name, "skip")
         self.wanted = matching(include, every_name, "include")
         self.heads, self.routers = roles.output_heads(model), roles.routers(model)
-        self.ties, self.rewritten = sharing_weights(model), rewritten(model)
+        self.ties, self.used = sharing_weights(model), weight_users(model)
         self.selection = Selection()
         self.placed: set[nn.Module] = set()
 
@@ -109,6 +109,8 @@ class _Chooser:
             return _UNWANTED
         candidate = Candidate(tuple(names), module, kind)
         reason = obstacle(module, kind, self.ties.get(module, [None])[0])
+        if kind == "conv1d" and module in self.used["read"]:
+            reason = reason or "the model reads its weight as [in, out]"
         is_asked_for = self._is_included(module, reason) or kind == "bitnet"
         if module in self.heads and not is_asked_for:
             if reason or candidate.shape[0] not in vocabularies:
@@ -116,7 +118,7 @@ class _Chooser:
             self.selection.embeddings.append(candidate)
         elif module in self.routers and not is_asked_for:
             return "router"
-        elif module in self.rewritten and not is_asked_for:
+        elif module in self.used["write"] and not is_asked_for:
             return "the model changes its weight as it runs"
         elif not reason:
             self.selection.layers.append(candidate)

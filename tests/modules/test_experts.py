@@ -31,6 +31,7 @@ OWN_SIZES = {
         "moe_shared_expert_intermediate_size": 64,
         "layers_block_type": ["moe"],
     },
+    "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 64, "pad_token_id": 0},
     "jetmoe": {"kv_channels": 32},
 }
 
@@ -66,6 +67,21 @@ def test_the_grouped_product_and_its_gradient(device, backend, tokens, group_siz
     torch.testing.assert_close(*gradients)
 
 
+def test_debug_mode_catches_a_wrong_expert(fake_backend):
+    backend, case = fake_backend(), random_case(3 * 16, 64)
+
+    def always_the_first(x, choices, codes, scales, out, rows):
+        out.copy_((x @ case.dense[:16].T.float()).unsqueeze(1))
+
+    backend.prepare_grouped = lambda *_: always_the_first
+    layer, x = GroupedLinear(case.packed, 3), case.input(2)
+    with bitlinear.debug(every_call=True) as checks:
+        layer(x, torch.tensor([[0], [3]])), layer(x, torch.tensor([[0], [2]]))
+    assert [(check.name, check.ok) for check in checks] == [
+        ("GroupedLinear", ok) for ok in (True, False)
+    ]
+
+
 def test_the_operator_is_well_formed():
     case = random_case(8, 64)
     operands = (case.input(3).requires_grad_(), torch.randint(2, (3, 2)))
@@ -74,7 +90,7 @@ def test_the_operator_is_well_formed():
     torch.library.opcheck(torch.ops.bitlinear.grouped_linear, arguments)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "nemotron_h"])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss", "nemotron_h", "llama4_text"])
 def test_ternary_experts_are_packed_without_loss(model_type):
     model = tiny(model_type)
     original, expected = copy.deepcopy(model), model(IDS, use_cache=False).logits

@@ -114,6 +114,15 @@ def test_gradients(device, mode):
     assert relative_error(actual, grad.double() @ case.dense @ matrix) < 3e-6
 
 
+def test_tracers_and_autocast():
+    layer, case, _ = rotated_case()
+    x = case.input(3)
+    for traced in (torch.fx.symbolic_trace(layer), torch.export.export(layer, (x,)).module()):
+        torch.testing.assert_close(traced(x), layer(x))
+    with torch.autocast("cpu"):
+        assert torch.equal(layer(x), layer(x.bfloat16()))
+
+
 def test_higher_and_forward_derivatives():
     transform = Hadamard(8, 4, random_signs(8))
     x = torch.randn(2, 8, dtype=torch.float64, requires_grad=True)

@@ -15,7 +15,7 @@ def test_gpt2_gets_its_own_layers_back_and_saves_as_floats(tmp_path):
     classes = [type(module) for module in model.modules()]
     bitlinear.convert(model)
     bitlinear.save(model, tmp_path / "packed")
-    for packed in (model,):
+    for packed in (model, bitlinear.load(tmp_path / "packed")):
         expected = packed(ids).logits
         bitlinear.dequantize(packed)
         assert [type(module) for module in packed.modules()] == classes

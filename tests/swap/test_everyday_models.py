@@ -102,6 +102,17 @@ def test_weights_that_the_model_rewrites_stay_in_floats():
     assert model(torch.ones(8)).isfinite().all()
 
 
+def test_a_transposed_weight_that_the_model_reads_stays_in_floats():
+    conv1d = pytest.importorskip("transformers.pytorch_utils").Conv1D
+
+    class Reading(nn.ModuleDict):
+        def forward(self, x):
+            return self.called(x.to(self.called.weight.dtype)) @ self.read.weight
+
+    model = Reading({"called": conv1d(8, 8), "read": conv1d(8, 8)})
+    assert reasons(model) == {"read": "the model reads its weight as [in, out]"}
+
+
 @pytest.mark.parametrize(
     "change",
     [
