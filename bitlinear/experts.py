@@ -120,7 +120,7 @@ def unknown_layout(experts: nn.Module) -> str:
 
 def stacked(weight: torch.Tensor, experts: nn.Module) -> torch.Tensor:
     """One of the 3-D weights of `experts`, as `[experts * out, in]`."""
-    return (weight.mT if _is_transposed(experts) else weight).flatten(0, 1)
+    return (weight.mT if is_transposed(experts) else weight).flatten(0, 1)
 
 
 def stacked_shape(experts: nn.Module, name: str) -> tuple[int, int]:
@@ -128,7 +128,7 @@ def stacked_shape(experts: nn.Module, name: str) -> tuple[int, int]:
     if isinstance(weight, GroupedLinear):
         return weight.out_features, weight.in_features
     count, rows, columns = weight.shape
-    if _is_transposed(experts):
+    if is_transposed(experts):
         rows, columns = columns, rows
     return count * rows, columns
 
@@ -136,7 +136,7 @@ def stacked_shape(experts: nn.Module, name: str) -> tuple[int, int]:
 def unstacked(layer: GroupedLinear, experts: nn.Module) -> nn.Parameter:
     """The 3-D float weight that `layer` stands for in `experts`."""
     weight = layer.dense_weight(layer.weight.dtype).unflatten(0, (layer.num_experts, -1))
-    return nn.Parameter(weight.mT.contiguous() if _is_transposed(experts) else weight)
+    return nn.Parameter(weight.mT.contiguous() if is_transposed(experts) else weight)
 
 
 def set_projection(experts: Any, name: str, weight: nn.Module | nn.Parameter) -> None:
@@ -158,7 +158,7 @@ def _is_llama4(cls: type[nn.Module]) -> bool:
     )
 
 
-def _is_transposed(experts: nn.Module) -> bool:
+def is_transposed(experts: nn.Module) -> bool:
     cls = getattr(experts, "_float_class", type(experts))
     return getattr(experts, "is_transposed", False) or _is_llama4(cls)
 
