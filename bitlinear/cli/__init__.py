@@ -8,6 +8,7 @@ import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 
 from bitlinear import __version__
 from bitlinear.cli import commands
@@ -35,7 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # A console in cp1252 or ASCII must not cost a result that it cannot show.
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            with suppress(OSError):  # its descriptor has been redirected under it
+                stream.reconfigure(errors="backslashreplace")
     args = build_parser().parse_args(argv)
     original_format = warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
