@@ -23,8 +23,9 @@ _CACHES = ("cache", "past_key_values", "cache_params")  # its name differs betwe
 class GraphedModel:
     """Implements `loop.Stepper`. Prompts are padded on the left, and run as plain torch."""
 
-    def __init__(self, model: Any, ops: DecoderOps, batch: int) -> None:
-        self.model, self.ops, self.batch = weakref.ref(model), ops, batch
+    def __init__(self, reference: "weakref.ref[Any]", ops: DecoderOps, batch: int) -> None:
+        self.model, self.ops, self.batch = reference, ops, batch
+        model: Any = reference()
         self.parameters = inspect.signature(model.forward).parameters.keys()
         if model.config.is_encoder_decoder or not self.parameters & set(_CACHES):
             raise Unsupported("it takes no static cache")

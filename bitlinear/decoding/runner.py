@@ -3,6 +3,8 @@
 import threading
 import warnings
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -79,59 +81,65 @@ class _Engines:
 
     def __init__(self, model: Any, device: torch.device, fingerprint: list[object]) -> None:
         self.device, self.fingerprint = device, fingerprint
-        self.by_batch: dict[tuple[type, int], loop.Stepper] = {}
-        self.refusals: dict[type, str] = {}
-        self.ops: dict[type, DecoderOps] = {}
         try:
-            self.backend = registry.fused_backend(device)
+            backend: Any = registry.fused_backend(device)
         except BackendUnavailable as error:
             raise NoGain(str(error)) from error
-        try:
-            self.decoder = description.describe(model)
-        except Unsupported as reason:
-            self.refusals[Engine] = str(reason)
+        self.make_ops = partial(backend.decoder_ops, device)
+        self.by_batch: dict[tuple[type, int], loop.Stepper] = {}
+        # By the class of engine: its ops and what it is made from, or why there can be none.
+        self.makings: dict[type, tuple[DecoderOps, object] | str] = {}
 
     def run(self, model: Any, request: Request) -> torch.Tensor:
         try:
-            if Engine not in self.refusals:
-                description.check_length(model, request.positions)
             return self._run(Engine, model, request)
         except Unsupported as reason:
             unfused = str(reason)
-        if not self._ops(GraphedModel, model).steps_ahead:
-            raise NoGain(unfused)
         try:
-            inspection.check_ropes(model, request.positions)
             return self._run(GraphedModel, model, request)
+        except NoGain:
+            raise NoGain(unfused) from None
         except Unsupported as reason:
             raise Unsupported(f"{unfused}, and its step cannot be captured: {reason}") from reason
 
     def _run(self, kind: type, model: Any, request: Request) -> torch.Tensor:
-        if kind in self.refusals:
-            raise Unsupported(self.refusals[kind])
-        try:
-            ops = self._ops(kind, model)
-            batch = len(request.input_ids)
-            key = (kind, _padded_batch(batch) if ops.steps_ahead else batch)
-            with ops.running(), without_autocast(self.device):
-                for other in self.by_batch.keys() - {key}:
-                    self.by_batch[other].reserve(0)
-                if key not in self.by_batch:
-                    self.by_batch[key] = kind(
-                        self.decoder if kind is Engine else model, ops, key[1]
-                    )
-                return loop.run(self.by_batch[key], request)
-        except (Unsupported, BackendUnavailable) as reason:  # a kernel may not compile
-            self.refusals[kind] = str(reason)
-            self.by_batch.clear()
-            raise Unsupported(str(reason)) from reason
+        with self._remembering_refusals(kind):
+            ops, subject = self._makings(kind, model)
+        if kind is Engine:
+            description.check_length(model, request.positions)
+        elif not ops.steps_ahead:
+            raise NoGain("a captured step saves only launches")
+        else:
+            inspection.check_ropes(model, request.positions)
+        batch = len(request.input_ids)
+        key = (kind, _padded_batch(batch) if ops.steps_ahead else batch)
+        with self._remembering_refusals(kind), ops.running(), without_autocast(self.device):
+            for other in self.by_batch.keys() - {key}:
+                # Unpadded batches come in too many sizes to keep them all.
+                (self.by_batch[other] if ops.steps_ahead else self.by_batch.pop(other)).reserve(0)
+            if key not in self.by_batch:
+                self.by_batch[key] = kind(subject, ops, key[1])
+            return loop.run(self.by_batch[key], request)
 
-    def _ops(self, kind: type, model: Any) -> DecoderOps:
-        if kind not in self.ops:
-            stages = self.decoder.stages() if kind is Engine else ()
-            dtype = self.decoder.dtype if kind is Engine else model.dtype
-            self.ops[kind] = self.backend.decoder_ops(self.device, dtype, stages)
-        return self.ops[kind]
+    def _makings(self, kind: type, model: Any) -> tuple[DecoderOps, object]:
+        if kind not in self.makings and kind is Engine:
+            decoder = description.describe(model)
+            self.makings[kind] = self.make_ops(decoder.dtype, decoder.stages()), decoder
+        elif kind not in self.makings:
+            self.makings[kind] = self.make_ops(model.dtype, ()), weakref.ref(model)
+        makings = self.makings[kind]
+        if isinstance(makings, str):
+            raise Unsupported(makings)
+        return makings
+
+    @contextmanager
+    def _remembering_refusals(self, kind: type) -> Iterator[None]:
+        try:
+            yield
+        except (Unsupported, BackendUnavailable) as reason:  # a kernel may not compile
+            self.makings[kind] = str(reason)
+            self.by_batch = {key: each for key, each in self.by_batch.items() if key[0] is not kind}
+            raise Unsupported(str(reason)) from reason
 
 
 _runners: weakref.WeakKeyDictionary[Any, Runner] = weakref.WeakKeyDictionary()
