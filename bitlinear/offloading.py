@@ -1,4 +1,4 @@
-"""Making accelerate's hooks offload a BitLinear's packed weight.
+"""Making accelerate's hooks offload a module's packed weight.
 
 Left alone they would keep it on the GPU, as they do any buffer, or else look for the codes under
 their attribute name, which is not their name in a state dict.
@@ -25,7 +25,8 @@ def offload_packed_weight(layer: nn.Module, hook: Any) -> None:
             part.weights_map = _PackedWeights(part.weights_map, layer)
         part.offload_buffers = True
         for name, buffer in layer.named_buffers(recurse=False):
-            setattr(layer, name, buffer.to("meta"))
+            if name not in layer._non_persistent_buffers_set:  # such as an embedding's scale
+                setattr(layer, name, buffer.to("meta"))
 
 
 class _PackedWeights(Mapping[str, torch.Tensor]):

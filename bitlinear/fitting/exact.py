@@ -5,6 +5,7 @@ import torch
 from bitlinear.fitting.measure import check_weight, grouped, slices_of
 from bitlinear.packing import (
     GROUP_MULTIPLE,
+    MAX_BASES,
     GroupSize,
     PackedTensor,
     codes_shape,
@@ -26,6 +27,12 @@ def is_ternary(weight: torch.Tensor) -> bool:
         for rows in slices_of(weight)
         if weight.numel()
     )
+
+
+def may_be_exact(weight: torch.Tensor) -> bool:
+    """False if the first rows rule it out, which spares reading all of an ordinary weight."""
+    groups = grouped(weight.detach()[:_PROBE_ROWS].float(), GROUP_MULTIPLE)
+    return _distinct_magnitudes(groups, MAX_BASES) is not None
 
 
 def pack_ternary(trits: torch.Tensor, scales: torch.Tensor, group_size: GroupSize) -> PackedTensor:

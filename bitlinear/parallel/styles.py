@@ -6,10 +6,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import parallel
+from torch.distributed.tensor import DTensor, parallel
 
+from bitlinear.grouped import GroupedLinear
 from bitlinear.layer import BitLinear
-from bitlinear.parallel.shards import Layouts, ShardedBitLinear
+from bitlinear.packed_module import PackedModule
+from bitlinear.parallel.collectives import relaid
+from bitlinear.parallel.shards import WHOLE, Layouts, ShardedBitLinear
 from bitlinear.splits import Axis, Split
 
 
@@ -19,6 +22,8 @@ class ColwiseParallel(parallel.ColwiseParallel):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         if isinstance(module, BitLinear):
             return _shard(module, "outputs", device_mesh, self)
+        if isinstance(module, PackedModule):
+            return _keep_whole(module, device_mesh, self)
         return super()._apply(module, device_mesh)
 
 
@@ -28,6 +33,8 @@ class RowwiseParallel(parallel.RowwiseParallel):
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         if isinstance(module, BitLinear):
             return _shard(module, "inputs", device_mesh, self)
+        if isinstance(module, PackedModule):
+            return _keep_whole(module, device_mesh, self)
         return super()._apply(module, device_mesh)
 
 
@@ -45,10 +52,7 @@ def _shard(layer: BitLinear, axis: Axis, mesh: DeviceMesh, style: Any) -> BitLin
     shape, group_size = (layer.out_features, layer.in_features), layer.packed.group_size
     split = Split(axis, shape, group_size, mesh.get_local_rank(), mesh.size())
     split.check(str(layer))
-    if not layer.codes.is_meta:
-        layer.to(mesh.device_type)
-        if style.src_data_rank is not None:
-            _copy_from_rank(layer, style.src_data_rank, mesh)
+    _place(layer, mesh, style)
 
     share = split.of(layer.packed)
     layer.codes, layer.scales = share.data, share.scales
@@ -61,7 +65,32 @@ def _shard(layer: BitLinear, axis: Axis, mesh: DeviceMesh, style: Any) -> BitLin
     return layer
 
 
-def _copy_from_rank(layer: BitLinear, source: int, mesh: DeviceMesh) -> None:
+def _keep_whole(module: PackedModule, mesh: DeviceMesh, style: Any) -> PackedModule:
+    """An embedding or an int8 head stays whole, and takes and gives what a split one would."""
+    check_mesh(mesh)
+    if isinstance(module, GroupedLinear):
+        raise TypeError("packed experts cannot be split over ranks")
+    _place(module, mesh, style)
+    given, wanted = style.input_layouts[0], style.output_layouts[0]
+
+    def share(module: nn.Module, inputs: object, y: torch.Tensor) -> torch.Tensor:
+        whole = DTensor.from_local(y, mesh, [WHOLE], run_check=False)
+        output = whole.redistribute(placements=[wanted])
+        return output.to_local() if style.use_local_output else output
+
+    module.register_forward_pre_hook(lambda _, inputs: relaid(inputs[0], mesh, given, WHOLE))
+    module.register_forward_hook(share)
+    return module
+
+
+def _place(layer: PackedModule, mesh: DeviceMesh, style: Any) -> None:
+    if not layer.codes.is_meta:
+        layer.to(mesh.device_type)
+        if style.src_data_rank is not None:
+            _copy_from_rank(layer, style.src_data_rank, mesh)
+
+
+def _copy_from_rank(layer: PackedModule, source: int, mesh: DeviceMesh) -> None:
     """Ranks may have been given different values, and then one's counts, as in torch's styles."""
     tensors = [*layer.buffers(), *layer.parameters()]
     formats: list[Any] = [None] * mesh.size()

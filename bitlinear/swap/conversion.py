@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from bitlinear.backends.base import Activations
 from bitlinear.fitting import BasesChoice, GroupSizeChoice, pack
+from bitlinear.fitting.exact import may_be_exact
 from bitlinear.layer import BitLinear
 from bitlinear.packed_module import PackedModule
 from bitlinear.record import Kind
@@ -127,7 +128,7 @@ def _pack_exactly(
     for candidate, recipe in recipes.items():
         if candidate in bitnet:
             layers[candidate] = _repacked(candidate.name, bitnet[candidate], recipe)
-        elif recipe.only_if_exact and candidate.stored.is_meta:
+        elif recipe.only_if_exact and not _first_expert_may_be_exact(candidate):
             continue
         elif layer := pack_layer_exactly(candidate.name, candidate.weight, recipe):
             layers[candidate] = layer
@@ -136,6 +137,12 @@ def _pack_exactly(
             skipped.append(SkippedLayer(pair[0].name.rpartition(".")[0], FLOAT_EXPERTS))
             layers = {c: layer for c, layer in layers.items() if c not in pair}
     return layers, skipped
+
+
+def _first_expert_may_be_exact(candidate: Candidate) -> bool:
+    """Asked first, since stacking transposed experts copies them all."""
+    first = candidate.stored[:1]
+    return not first.is_meta and may_be_exact(candidate.oriented(first))
 
 
 def _repacked(name: str, layer: BitLinear, recipe: LayerRecipe) -> PackedLayer:

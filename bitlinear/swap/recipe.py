@@ -1,6 +1,5 @@
 """Recipe: the options of every way to pack a model. `pack_layer` packs one weight by them."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from hashlib import shake_128
@@ -18,7 +17,7 @@ from bitlinear.fitting import (
     pack_if_exact,
     relative_error,
 )
-from bitlinear.fitting.measure import largest_magnitude
+from bitlinear.fitting.exact import may_be_exact
 from bitlinear.grouped import with_row_scales
 from bitlinear.int8 import Int8Tensor, Matrix
 from bitlinear.packing import PackedTensor
@@ -153,7 +152,7 @@ def shared_rotation(in_features: int, device: torch.device) -> Hadamard | None:
 
 def pack_layer_exactly(name: str, weight: torch.Tensor, recipe: LayerRecipe) -> PackedLayer | None:
     """What `pack_layer` returns if it has no need to fit."""
-    if recipe.only_if_exact and not math.isfinite(largest_magnitude(weight)):
+    if recipe.only_if_exact and not may_be_exact(weight):
         return None
     key = name if recipe.kind == "experts" else f"{name}.weight"
     packed = pack_if_exact(weight, *recipe.format, name=key)

@@ -18,6 +18,9 @@ from bitlinear.swap.candidates import Candidate, linear_kind
 from bitlinear.swap.roles import is_compiled_module
 from bitlinear.transforms import InputTransform
 
+# Their subclasses of nn.Linear need no attributes of their own, and can be pickled.
+_LIBRARIES = ("torch.", "transformers.")
+
 _HOOK_TABLES = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
@@ -62,6 +65,8 @@ def module_for(
         layer._float_is_transposed = replaces._float_is_transposed
     elif linear_kind(replaces) == "conv1d":
         layer._float_class, layer._float_is_transposed = type(replaces), True
+    elif linear_kind(replaces) == "linear" and type(replaces).__module__.startswith(_LIBRARIES):
+        layer._float_class = type(replaces)
     return layer
 
 
@@ -114,6 +119,8 @@ def _take_over(old: nn.Module, new: nn.Module) -> None:
     for table in _HOOK_TABLES:
         # The same tables, not copies, so that the user's handles still remove their hooks.
         setattr(new, table, getattr(old, table))
+    if getattr(old, "_is_hf_initialized", False):  # or transformers may give it random weights
+        vars(new)["_is_hf_initialized"] = True
     if hasattr(old, "_hf_hook"):
         from accelerate.hooks import add_hook_to_module
 

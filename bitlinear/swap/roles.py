@@ -12,6 +12,7 @@ from bitlinear.swap.candidates import linear_kind
 _HEAD_NAMES = {"lm_head", "head", "output_head", "classifier", "score", "qa_outputs"}
 _ROUTER = re.compile(r"routers?($|_)|gating_?net(work)?$|(top_?[k\d]|moe\w*?)_?gat(e|ing)$", re.I)
 _GATE = re.compile(r"(^|_)(gate|gating|switch|rout(e|ing))($|_(?!proj|up))|^w_?g$", re.I)
+_LISTS = (nn.ModuleList, nn.ModuleDict)
 _EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "n_experts")
 
 
@@ -84,7 +85,11 @@ def routers(model: nn.Module) -> set[nn.Module]:
 
 
 def _expert_holders(owner: nn.Module) -> list[nn.Module]:
-    return [child for name, child in owner.named_children() if name.lower().endswith("experts")]
+    return [
+        child
+        for name, child in owner.named_children()
+        if name.lower().endswith("experts") or ("expert" in name and isinstance(child, _LISTS))
+    ]
 
 
 def _has_experts(module: nn.Module) -> bool:
@@ -92,12 +97,13 @@ def _has_experts(module: nn.Module) -> bool:
 
 
 def _expert_counts(owner: nn.Module) -> set[int]:
-    holders: list[Any] = _expert_holders(owner)
-    lists = [c for c in owner.children() if isinstance(c, nn.ModuleList | nn.ModuleDict)]
-    stated = [
-        getattr(module, name, None) for module in (owner, *holders) for name in _EXPERT_COUNTS
-    ]
-    return {count for count in stated if isinstance(count, int)} | set(map(len, lists))
+    """What `owner` says, and the lengths of its lists and of its stacks of matrices."""
+    modules = (owner, *_expert_holders(owner))
+    stated = [getattr(module, name, None) for module in modules for name in _EXPERT_COUNTS]
+    weights = [p for module in modules for p in module.parameters(recurse=False)]
+    stacks = [p for p in weights if not nn.parameter.is_lazy(p) and p.dim() == 3 and len(p) > 1]
+    lists = [child for child in owner.children() if isinstance(child, _LISTS)]
+    return {count for count in stated if isinstance(count, int)} | set(map(len, lists + stacks))
 
 
 def asked(model: nn.Module, getter: str) -> list[nn.Module]:

@@ -92,8 +92,8 @@ class _Chooser:
         skip: str | Iterable[str],
         include: str | Iterable[str],
     ) -> None:
-        every_name = list(chain.from_iterable(names[module] for module in found))
         self.model, self.names = model, names
+        every_name = list(chain.from_iterable(map(self._nameable, found)))
         self.unwanted = matching(skip, every_name, "skip")
         self.wanted = matching(include, every_name, "include")
         self.heads, self.routers = roles.output_heads(model), roles.routers(model)
@@ -127,7 +127,7 @@ class _Chooser:
     def add_experts(self, module: nn.Module) -> str:
         if isinstance(module, BitExperts):
             return "already packed"
-        if self.unwanted.intersection(self.names[module]):
+        if self.unwanted.intersection(self._nameable(module)):
             return _UNWANTED
         reason = obstacle(module, "experts", self.ties.get(module, [None])[0])
         is_included = self._is_included(module, reason)
@@ -156,8 +156,16 @@ class _Chooser:
         self.selection.embeddings.append(replace(members[0], tied=tuple(members[1:])))
         return ""
 
+    def _nameable(self, module: nn.Module) -> list[str]:
+        """A pattern that names either weight of the experts stands for both."""
+        names = self.names[module]
+        parts = projections(module) if holds_experts(module) else ()
+        return names + [
+            f"{name}.{part}" for name in names for part in parts if hasattr(module, part)
+        ]
+
     def _is_included(self, module: nn.Module, obstacle: str) -> bool:
-        is_included = not self.wanted.isdisjoint(self.names[module])
+        is_included = not self.wanted.isdisjoint(self._nameable(module))
         if is_included and obstacle:
             raise ValueError(f"{self.names[module][0]} cannot be included: {obstacle}")
         return is_included

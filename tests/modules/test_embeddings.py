@@ -140,6 +140,15 @@ def test_a_tie_survives_moves_loads_and_tie_weights(device):
     assert is_one_copy(model)
 
 
+def test_an_offloaded_embedding_keeps_its_scale():
+    accelerate = pytest.importorskip("accelerate")
+    model = with_int8_ends(tiny("gemma"))
+    expected = model(IDS).logits
+    accelerate.cpu_offload(model, torch.device("cpu"))
+    assert model.lm_head.codes.is_meta and model.model.embed_tokens.codes.is_meta
+    torch.testing.assert_close(model(IDS).logits, expected)
+
+
 def test_a_ternary_table_is_packed_without_loss():
     model = tiny()
     model.lm_head.weight.data = random_case(50, 64).dense.float()

@@ -123,6 +123,11 @@ def test_float_experts_are_fitted_only_on_request():
     torch.testing.assert_close(compiled(*inputs), experts(*inputs))
 
 
+def test_a_pattern_for_one_weight_stands_for_both():
+    report = bitlinear.convert(tiny("qwen3_moe"), skip="down_proj")
+    assert not any("experts" in layer.name for layer in report.converted)
+
+
 def test_a_bit_budget_counts_the_experts():
     model = tiny("qwen3_moe", ternary=False)
     with pytest.warns(UserWarning, match="without calibration.*experts"):

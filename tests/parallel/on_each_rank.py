@@ -119,6 +119,20 @@ def test_a_pair_gives_the_outputs_and_gradients_of_one_device(mesh, activations,
         assert distance(actual.detach(), wanted.detach()) < 1e-5
 
 
+@pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel])
+def test_packed_ends_follow_the_layouts(mesh, style):
+    whole = nn.Sequential()
+    whole.tokens, whole.head = nn.Embedding(40, 64), nn.Linear(64, 40)
+    bitlinear.convert(whole, embeddings="int8")
+    plan = {
+        "tokens": style(input_layouts=Replicate(), output_layouts=Shard(1)),
+        "head": ColwiseParallel(input_layouts=Shard(1)),
+    }
+    ids = torch.arange(16).view(2, 8)
+    y = parallelize_module(copy.deepcopy(whole), mesh, plan)(ids)
+    torch.testing.assert_close(y, whole(ids).chunk(RANKS, -1)[RANK])
+
+
 def test_sequence_parallel_layouts_and_dtensors(mesh):
     whole, x = mlp(), torch.randn(2, 8, 96)
     plan = {

@@ -78,6 +78,12 @@ def test_routers_stay_in_floats_unless_included(name, router):
     assert not reasons(model, include=f"moe.{name}")
 
 
+def test_a_router_beside_stacked_weights():
+    block = nn.ModuleDict({"gate": nn.Linear(8, 4), "out": nn.Linear(8, 4)})
+    block.stack = nn.Parameter(torch.randn(4, 8, 8))
+    assert reasons(block) == {"gate": "router"}
+
+
 class Rewriting(nn.Module):
     def __init__(self):
         super().__init__()
