@@ -9,6 +9,7 @@ from bitlinear.decoding import SlowGenerationWarning, generate
 from bitlinear.fitting import pack
 from bitlinear.layer import BitLinear
 from bitlinear.packing import PackedTensor
+from bitlinear.pooling import embed
 from bitlinear.swap import convert, dequantize
 from bitlinear.transforms import Hadamard
 
@@ -26,6 +27,7 @@ __all__ = [
     "convert",
     "debug",
     "dequantize",
+    "embed",
     "from_cortex",
     "generate",
     "load",

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from bitlinear.checkpoints.inputs import read_batches
-from bitlinear.checkpoints.loading import Device, load_as_stored, tokenizer_if_any, usable_device
+from bitlinear.checkpoints.loading import Device, load_as_stored, usable_device
 from bitlinear.checkpoints.packer import copy_auxiliary_files, output_folder
 from bitlinear.checkpoints.readers import open_checkpoint
+from bitlinear.checkpoints.readers.tokenizer import tokenizer_if_any
 from bitlinear.checkpoints.saving import write_model
 from bitlinear.checkpoints.storage.sources import Source
 from bitlinear.swap import Recipe, Report, convert

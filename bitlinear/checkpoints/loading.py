@@ -1,9 +1,7 @@
-"""load, load_into and load_tokenizer."""
+"""load and load_into."""
 
-import tempfile
 import warnings
 from contextlib import nullcontext
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,13 +21,9 @@ from bitlinear.checkpoints.binding.skeleton import UnknownArchitecture, build_sk
 from bitlinear.checkpoints.binding.stored_state import without_wrappers
 from bitlinear.checkpoints.hf.methods import enable_save_pretrained
 from bitlinear.checkpoints.readers import open_checkpoint
-from bitlinear.checkpoints.storage import gguf_file
-from bitlinear.checkpoints.storage.extras import require
-from bitlinear.checkpoints.storage.files import CONFIG_NAME
-from bitlinear.checkpoints.storage.folders import copy_companions, copy_plain, marked_encoding
 from bitlinear.checkpoints.storage.heap import trimming
 from bitlinear.checkpoints.storage.manifest import TRANSFORM
-from bitlinear.checkpoints.storage.sources import Source, find_weights
+from bitlinear.checkpoints.storage.sources import Source
 from bitlinear.checkpoints.storage.stored import (
     CPU,
     MODEL_DTYPES,
@@ -134,36 +128,6 @@ def load_as_stored(checkpoint: Checkpoint, device: torch.device, dtype: torch.dt
         ) from None
     fill(model, match(model, checkpoint), device, None)
     return model.eval()
-
-
-def load_tokenizer(source: Source) -> Any:
-    """The tokenizer of a folder or hub id, or the one inside a GGUF file."""
-    transformers = require("transformers", "loading a tokenizer")
-    path, weights = find_weights(source)
-    if gguf_file.is_gguf(weights):
-        from bitlinear.checkpoints.readers.gguf.tokenizer import build_tokenizer
-
-        return build_tokenizer(gguf_file.open_gguf(weights))
-    folder = path if path.is_dir() else path.parent
-    # Given no files, transformers makes up a tokenizer with an empty vocabulary.
-    if not any(next(folder.glob(name), None) for name in ("tokenizer*", "vocab*", "*.model")):
-        raise ValueError(f"{source} has no tokenizer")
-    if not any(marked_encoding(path) for path in folder.iterdir() if path.is_file()):
-        return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    with tempfile.TemporaryDirectory() as plain:
-        copy_companions(folder, Path(plain))
-        if (folder / CONFIG_NAME).is_file():
-            copy_plain(folder / CONFIG_NAME, Path(plain, CONFIG_NAME))
-        return transformers.AutoTokenizer.from_pretrained(plain, trust_remote_code=False)
-
-
-def tokenizer_if_any(source: Source) -> Any:
-    try:
-        return load_tokenizer(source)
-    except ValueError as error:
-        if "has no tokenizer" in str(error):
-            return None
-        raise
 
 
 def _check_options(device: Device | None, activations: Activations | None) -> torch.device | None:

@@ -13,9 +13,10 @@ from tqdm import tqdm
 
 from bitlinear.checkpoints.binding.floats import FloatWeight, Group, pack_group
 from bitlinear.checkpoints.binding.naming import split_key
-from bitlinear.checkpoints.loading import Device, load_tokenizer, usable_device
+from bitlinear.checkpoints.loading import Device, usable_device
 from bitlinear.checkpoints.planning import Plan, plan_packing
 from bitlinear.checkpoints.readers import open_checkpoint
+from bitlinear.checkpoints.readers.tokenizer import load_tokenizer
 from bitlinear.checkpoints.saving import write_tokenizer
 from bitlinear.checkpoints.storage import gguf_file
 from bitlinear.checkpoints.storage.folders import copy_companions
@@ -69,7 +70,7 @@ def pack_checkpoint(
             if not writer.manifest.layers:
                 reasons = "".join(f"; {layer.name}: {layer.reason}" for layer in report.skipped[:3])
                 raise ValueError(f"{source} has no linear layer to pack{reasons}")
-            writer.finish(_config(checkpoint, dtype))
+            writer.finish(output_config(checkpoint, dtype))
     return report
 
 
@@ -243,7 +244,7 @@ def _transform_keys(name: str, record: LayerRecord) -> list[str]:
     return [f"{name}.{part}" for part in transform_tensors(record)]
 
 
-def _config(checkpoint: Checkpoint, dtype: torch.dtype | None) -> dict[str, Any]:
+def output_config(checkpoint: Checkpoint, dtype: torch.dtype | None) -> dict[str, Any]:
     config = dict(checkpoint.config)
     if "model_type" in config:
         # Without this, transformers would take the dtype of the first tensor, which may be a scale.

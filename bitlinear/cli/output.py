@@ -4,8 +4,10 @@ import argparse
 import json
 import os
 import secrets
+import signal
+import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from bitlinear.checkpoints.storage.ownership import is_model_file
@@ -67,6 +69,19 @@ def write_text(path: Path, text: str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def terminating_like_ctrl_c() -> Iterator[None]:
+    """So that `kill` also removes the partial output."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _inputs(args: argparse.Namespace) -> Iterator[Path]:

@@ -18,7 +18,8 @@ from bitlinear.backends.base import Activations
 from bitlinear.benchmark.timing import processor_name
 from bitlinear.checkpoints import load, open_checkpoint
 from bitlinear.checkpoints.inputs import read_batches
-from bitlinear.checkpoints.loading import load_as_stored, tokenizer_if_any
+from bitlinear.checkpoints.loading import load_as_stored
+from bitlinear.checkpoints.readers.tokenizer import tokenizer_if_any
 from bitlinear.checkpoints.storage.stored import dtype_name
 from bitlinear.evaluation import inputs, latency
 from bitlinear.evaluation.accuracy import Accuracy, Reference

@@ -1,20 +1,23 @@
 """Packing without loss: finding ternary structure in floats, and the coarsest scales for it."""
 
+import math
+from functools import reduce
+
 import torch
 
 from bitlinear.fitting.measure import check_weight, grouped, slices_of
 from bitlinear.packing import (
     GROUP_MULTIPLE,
     MAX_BASES,
+    TRITS_PER_BYTE,
     GroupSize,
     PackedTensor,
     codes_shape,
     pack_trits,
-    row_slices,
     scales_shape,
 )
 
-_SLICE_ELEMENTS = 1 << 22
+_SHORT_AXIS = 8  # torch's reductions are slow along one this short
 _PROBE_ROWS = 8
 
 
@@ -78,32 +81,48 @@ def coarsen(packed: PackedTensor) -> PackedTensor:
     """The same matrix with as few scales as hold it exactly, in 16 bits if that is exact too."""
     if packed.group_size == "matrix":
         return packed
-    data, scales = packed.data, packed.scales.clone()
+    data, scales = packed.data, packed.scales
     if not packed.shape.numel():
         return PackedTensor(data, scales.new_zeros(packed.bases, 1, 1), packed.shape, "matrix")
 
     # A group of zeros takes whichever scale its neighbours have, so its scale and trits must agree
     # that it is zero.
-    for rows in row_slices(packed.shape[0], packed.shape[1], _SLICE_ELEMENTS):
-        trits = grouped(packed.rows(rows).trits(), packed.group_size)
-        in_use, unscaled = trits.abs().amax(dim=-1) > 0, scales[:, rows] == 0
-        scales[:, rows] *= in_use
-        if (in_use & unscaled).any():
-            data = data.clone() if data is packed.data else data
-            trits = trits.masked_fill(unscaled.unsqueeze(-1), 0)
-            data[:, rows] = pack_trits(trits.flatten(2)[..., : packed.shape[1]])
+    group_bytes = (
+        data.shape[2] if packed.group_size == "row" else packed.group_size // TRITS_PER_BYTE
+    )
+    in_use = _any_set(grouped(data, group_bytes))
+    if (dropped := in_use & (scales == 0)).any():
+        cleared = grouped(data, group_bytes).masked_fill(dropped.unsqueeze(-1), 0)
+        data = cleared.flatten(2)[..., : data.shape[2]]
 
-    scales, group_size = _fewest_scales(scales, packed.group_size)
-    return PackedTensor(data, _narrowed(scales, scales.dtype), packed.shape, group_size)
+    scales, group_size = _fewest_scales(scales * in_use, packed.group_size)
+    scales = _narrowed(scales, scales.dtype)
+    return PackedTensor(data, scales, packed.shape, group_size, check_values=False)
+
+
+def _any_set(groups: torch.Tensor) -> torch.Tensor:
+    """Whether any byte along the last axis is not zero."""
+    if groups.shape[-1] % 8 == 0 and groups.storage_offset() % 8 == 0:
+        groups = groups.view(torch.int64)
+    if groups.shape[-1] > _SHORT_AXIS:
+        return groups.ne(0).any(dim=-1)
+    return reduce(torch.bitwise_or, groups.unbind(-1)) != 0
 
 
 def _fewest_scales(scales: torch.Tensor, group_size: GroupSize) -> tuple[torch.Tensor, GroupSize]:
-    if (merged := _common_scale(scales.flatten(1))) is not None:
+    # A few rows rule out most choices, and on the host they do so without waiting for a device.
+    probe = scales[:, :_PROBE_ROWS].cpu()
+    if _common_scale(probe.flatten(1)) is not None and (
+        (merged := _common_scale(scales.flatten(1))) is not None
+    ):
         return merged.view(-1, 1, 1), "matrix"
-    if (merged := _common_scale(scales)) is not None:
+    if _common_scale(probe) is not None and (merged := _common_scale(scales)) is not None:
         return merged.unsqueeze(-1), "row"
+    # Two neighbours with different scales must fall into different groups.
+    differing = (probe[..., 1:] != probe[..., :-1]) & (probe[..., 1:] != 0) & (probe[..., :-1] != 0)
+    period = math.gcd(*(differing.flatten(0, 1).any(dim=0).nonzero().flatten() + 1).tolist())
     for factor in range(scales.shape[2] - 1, 1, -1):
-        if _common_scale(grouped(scales[:, :_PROBE_ROWS], factor)) is None:
+        if period % factor or _common_scale(grouped(probe, factor)) is None:
             continue
         if (merged := _common_scale(grouped(scales, factor))) is not None:
             return merged, factor * int(group_size)
@@ -112,6 +131,8 @@ def _fewest_scales(scales: torch.Tensor, group_size: GroupSize) -> tuple[torch.T
 
 def _common_scale(scales: torch.Tensor) -> torch.Tensor | None:
     """The one non-zero value along the last axis, or None if anywhere there are two."""
+    if scales.shape[-1] == 2 and torch.equal(scales[..., 0], scales[..., 1]):
+        return scales[..., 0].contiguous()
     lowest, highest = torch.aminmax(scales, dim=-1, keepdim=True)
     common = torch.where(highest > 0, highest, lowest)
     return common.squeeze(-1) if ((scales == common) | (scales == 0)).all() else None

@@ -1,7 +1,8 @@
-"""transformers' `quant_method: "bitnet"`, and the 1bitLLM models that came before it."""
+"""transformers' `quant_method: "bitnet"`, the 1bitLLM models before it, and bitnet-embedding."""
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,8 @@ from bitlinear.checkpoints.binding.guessing import guess_layers
 from bitlinear.checkpoints.binding.naming import Naming
 from bitlinear.checkpoints.binding.skeleton import UnknownArchitecture, build_skeleton
 from bitlinear.checkpoints.storage.stored import MODEL_DTYPES, Checkpoint, StoredLayer, StoredTensor
+from bitlinear.fitting import pack_exact
+from bitlinear.fitting.measure import check_weight
 from bitlinear.packing import PackedTensor
 from bitlinear.record import LayerRecord
 from bitlinear.swap.bitnet import from_master_weight, from_packed_rows, from_unpacked_trits
@@ -22,6 +25,9 @@ _CHOICES = {
     "quantization_mode": ("offline", "online"),
     "use_rms_norm": (False, True),
 }
+_OTHER_KEYS = {"quant_method", "modules_to_not_convert", "rms_norm_eps"}
+_INPUT_NORM = ".norm.weight"
+_EMBEDDING_CLASSES = {"qwen3": "Qwen3Model", "gemma3_text": "Gemma3TextModel"}
 _1BITLLM_NORMS = {
     ".self_attn.inner_attn_ln.": ".self_attn.attn_sub_norm.",
     ".mlp.ffn_layernorm.": ".mlp.ffn_sub_norm.",
@@ -37,6 +43,9 @@ def read(
             raise ValueError(
                 f"quantization_config: {key} must be one of {_CHOICES[key]}, got {value!r}"
             )
+    for key in quantization.keys() - _CHOICES.keys() - _OTHER_KEYS:
+        if quantization[key] is not None:
+            raise ValueError(f"quantization_config sets {key}, which transformers' bitnet lacks")
     # The class `bitlinear` ignores the mode.
     divides = settings["linear_class"] == "bitlinear"
     online = not divides and settings["quantization_mode"] == "online"
@@ -83,6 +92,43 @@ def read_1bitllm(config: dict[str, Any], tensors: dict[str, StoredTensor]) -> Ch
     checkpoint = read(config, quantization, tensors)
     checkpoint.format = "1bitLLM bitnet (online)"
     return checkpoint
+
+
+def has_input_norms(config: dict[str, Any], tensors: dict[str, StoredTensor]) -> bool:
+    return str(config.get("model_type")) in _EMBEDDING_CLASSES and any(
+        key.endswith(f"_proj{_INPUT_NORM}") for key in tensors
+    )
+
+
+def take_input_norms(checkpoint: Checkpoint) -> None:
+    """bitnet-embedding: each projection normalises its input, which is then rounded to int8."""
+    config, tensors = checkpoint.config, checkpoint.tensors
+    if not has_input_norms(config, tensors):
+        return
+    norm = InputRMSNorm(0, config.get("rms_norm_eps", 1e-6)).describe()
+    for key in [key for key in tensors if key.endswith(f"_proj{_INPUT_NORM}")]:
+        name = key.removesuffix(_INPUT_NORM)
+        layer = checkpoint.layers.get(name) or _master_layer(name, _take(tensors, f"{name}.weight"))
+        record = replace(layer.record, activations="int8", input_transform=norm)
+        checkpoint.layers[name] = replace(layer, record=record)
+        tensors[f"{name}.input_transform.weight"] = tensors.pop(key)
+    if "lm_head.weight" not in tensors and "lm_head" not in checkpoint.layers:
+        config["architectures"] = [_EMBEDDING_CLASSES[config["model_type"]]]
+    config.pop("auto_map", None)
+
+
+def _master_layer(name: str, weight: StoredTensor) -> StoredLayer:
+    if len(weight.shape) != 2 or weight.dtype not in MODEL_DTYPES.values():
+        raise ValueError(f"{name}.weight is {weight.describe()}, but must be float [out, in]")
+
+    def read(device: torch.device) -> PackedTensor:
+        values = weight.read().to(device)
+        check_weight(values, f"{name}.weight")
+        # The rule would shrink a matrix that has been through it already.
+        return pack_exact(values, range(1, 2), "matrix") or from_master_weight(values, name)
+
+    record = LayerRecord((weight.shape[0], weight.shape[1]), 1, "matrix")
+    return StoredLayer(record, "master weights", weight.nbytes, read)
 
 
 def _converted_layers(checkpoint: Checkpoint, patterns: Any, online: bool) -> list[str]:

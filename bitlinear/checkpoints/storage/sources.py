@@ -22,7 +22,7 @@ Source = str | os.PathLike[str]
 def locate(source: Source) -> Path:
     """The local file or folder that `source` names, downloaded first if it is a hub id.
 
-    A hub id is `owner/name`, optionally with `/FILE.gguf`, optionally with `@REVISION`.
+    A hub id is `owner/name[/SUBFOLDER][/FILE.gguf][@REVISION]`.
     """
     address = _hub_id(source)
     return Path(source).expanduser() if address is None else hub.download(address)
@@ -63,6 +63,20 @@ def find_weights(source: Source) -> tuple[Path, Path]:
     return path.parent if is_whole_model and has_config else path, path
 
 
+def find_tokenizer(source: Source) -> Path | gguf_file.GgufFile:
+    """The folder with the tokenizer's files, or the GGUF file that has it inside."""
+    address = _hub_id(source)
+    found = Path(source).expanduser() if address is None else hub.download_tokenizer(address)
+    if isinstance(found, gguf_file.GgufFile):
+        return found
+    if found.is_dir():
+        recover(found)
+        if not hub.is_gguf_folder(entry.name for entry in found.iterdir()):
+            return found
+    weights = find_weights(found)[1]
+    return gguf_file.open_gguf(weights) if gguf_file.is_gguf(weights) else weights.parent
+
+
 def _hub_id(source: Source) -> hub.HubId | None:
     """None for a path that exists."""
     if not os.fspath(source):
@@ -71,12 +85,16 @@ def _hub_id(source: Source) -> hub.HubId | None:
         return None
     name, _, revision = os.fspath(source).partition("@")
     parts = name.split("/")
+    names_file = name.endswith(WEIGHT_SUFFIXES)
     is_well_formed = (
         isinstance(source, str)
         and re.fullmatch(r"\w[\w.-]*", parts[0], re.ASCII)
         and ".." not in parts
-        and (len(parts) > 2 if name.endswith(WEIGHT_SUFFIXES) else len(parts) <= 2)
+        and (len(parts) > 2 or not names_file)
+        # Below a folder of ours, it is a mistyped path.
+        and (len(parts) <= 2 or names_file or not Path(parts[0]).exists())
     )
     if not is_well_formed:
         raise FileNotFoundError(f"{source} does not exist")
-    return hub.HubId("/".join(parts[:2]), "/".join(parts[2:]).lstrip("/"), revision or None)
+    file = parts.pop() if names_file else ""
+    return hub.HubId("/".join(parts[:2]), "/".join(filter(None, parts[2:])), file, revision or None)

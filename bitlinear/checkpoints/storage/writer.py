@@ -80,8 +80,8 @@ class FolderWriter:
         parts = ("weight", "scales", *transform_tensors(written))
         self.manifest.shared |= {f"{name}.{part}": f"{first}.{part}" for part in parts}
 
-    def finish(self, config: dict[str, Any]) -> None:
-        """Call once the model's other files are in the folder."""
+    def finish(self, config: dict[str, Any], *, plain: bool = False) -> None:
+        """Call once the model's other files are in the folder. `plain` writes no manifest."""
         self._metadata |= record_of(self._folder)
         self._write_shard()
         count = len(self._shards)
@@ -95,7 +95,8 @@ class FolderWriter:
         if count > 1:
             index = {"metadata": {"total_size": self.nbytes}, "weight_map": weight_map}
             write_json(self._folder / files.INDEX_NAME, index)
-        config = {**config, "quantization_config": self.manifest.to_json()}
+        if not plain:
+            config = {**config, "quantization_config": self.manifest.to_json()}
         write_json(self._folder / files.CONFIG_NAME, config)
 
     def _write_shard(self) -> None:

@@ -2,11 +2,8 @@
 
 import argparse
 import shlex
-import signal
 import sys
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +12,7 @@ from bitlinear.checkpoints.packer import pack_checkpoint
 from bitlinear.checkpoints.storage.ownership import weight_files
 from bitlinear.checkpoints.storage.stored import MODEL_DTYPES
 from bitlinear.cli import fit_options
-from bitlinear.cli.output import add_json_option, write_json
+from bitlinear.cli.output import add_json_option, terminating_like_ctrl_c, write_json
 from bitlinear.swap import Report
 
 
@@ -43,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    with _terminating_like_ctrl_c():
+    with terminating_like_ctrl_c():
         report = _pack(args)
     size = sum(path.stat().st_size for path in weight_files(args.out.expanduser()))
     write_json(
@@ -88,16 +85,3 @@ def _next_steps(args: argparse.Namespace, report: Report) -> Iterator[str]:
         yield f"For a closer fit at the same size, pack again with {' '.join(missing)}."
     if "--calibration FILE" in missing:
         yield "FILE holds text or inputs like those that the model will see."
-
-
-@contextmanager
-def _terminating_like_ctrl_c() -> Iterator[None]:
-    """So that `kill` also removes the partial output."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)

@@ -1,46 +1,61 @@
-"""A GGUF file's tensors as lazily read ternary layers and floats."""
+"""A GGUF file's tensors as lazily read packed matrices and floats."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 
-from bitlinear.checkpoints.readers.gguf.blocks import BLOCK_TYPES, I2_S, BlockType, decode_i2_s
+from bitlinear.checkpoints.readers.gguf.blocks import (
+    I2_S,
+    INT8_BLOCK,
+    Q8_0,
+    TERNARY_BLOCKS,
+    BlockType,
+    convert_i2_s,
+)
+from bitlinear.checkpoints.readers.rearranging import Stored, slice_bytes
 from bitlinear.checkpoints.storage.extras import require
-from bitlinear.checkpoints.storage.files import read_bytes, tensor_at
+from bitlinear.checkpoints.storage.files import PinnedFile, read_bytes, tensor_at
 from bitlinear.checkpoints.storage.gguf_file import GgufFile, TensorInfo
 from bitlinear.checkpoints.storage.manifest import about
-from bitlinear.checkpoints.storage.stored import StoredLayer, StoredTensor, joined
+from bitlinear.checkpoints.storage.stored import CPU, StoredLayer, StoredTensor, joined
 from bitlinear.fitting import coarsen
-from bitlinear.packing import TRITS_PER_BYTE, PackedTensor, codes_shape, row_slices
+from bitlinear.int8 import Int8Tensor, Matrix
+from bitlinear.packing import TRITS_PER_BYTE, PackedTensor, row_slices
 from bitlinear.record import LayerRecord
 
 _FLOAT_TYPES = {0: torch.float32, 1: torch.float16, 28: torch.float64, 30: torch.bfloat16}
 # bitnet.cpp has used these ids for its lookup-table layouts, and upstream reuses one of them.
 _BITNET_CPP_TYPES = {37: "I8_S", 38: "TL1", 39: "TL2 (or MXFP4)"}
 _I2_S_BLOCK, _I2_S_TAIL = 128, 32
-_SLICE_ELEMENTS = 1 << 22
 
 
 class UnsupportedType(ValueError):
     """The file is sound, but holds a tensor in a type that we cannot read."""
 
 
+def is_ternary(info: TensorInfo) -> bool:
+    return info.type == I2_S or info.type in TERNARY_BLOCKS
+
+
 class TensorReader:
     def __init__(self, file: GgufFile) -> None:
-        self._file = file
-        self._block_types = {kind: self._choose_layout(kind) for kind in BLOCK_TYPES}
+        self._file, self._data = file, PinnedFile(file.path)
+        self._block_types = {kind: self._choose_layout(kind) for kind in TERNARY_BLOCKS}
 
-    def open(self, info: TensorInfo) -> StoredTensor | StoredLayer:
+    def open(self, info: TensorInfo) -> Stored:
+        """Ternary and Q8_0 matrices come packed, and experts are stacked along the rows."""
         if info.type in _FLOAT_TYPES:
-            tensor = tensor_at(self._file.path, info.offset, _FLOAT_TYPES[info.type], info.shape)
+            tensor = tensor_at(self._data, info.offset, _FLOAT_TYPES[info.type], info.shape)
             self._checked_size(info, tensor.nbytes)
             return tensor
-        if info.type != I2_S and info.type not in BLOCK_TYPES:
+        if info.type == Q8_0 and len(info.shape) == 2:
+            return self._open_blocks(info, INT8_BLOCK)
+        if not is_ternary(info):
             return self._open_other(info)
-        if len(info.shape) != 2:
+        if len(info.shape) != (3 if "_exps." in info.name else 2):
             raise ValueError(f"{info.name} is of a ternary type, but has shape {list(info.shape)}")
         if info.type == I2_S:
             return self._open_i2_s(info)
@@ -50,22 +65,25 @@ class TensorReader:
                 f"{info.name} has type {info.type}, but the sizes in the file fit neither layout "
                 "of Q2_0: it is truncated, or bitnet.cpp's TL2"
             )
+        return self._open_blocks(info, block)
+
+    def _open_blocks(self, info: TensorInfo, block: BlockType) -> StoredLayer:
         nbytes = self._blocks_size(info, block.name, block.values, block.nbytes)
-        record = LayerRecord((info.shape[0], info.shape[1]), 1, block.values)
-        return StoredLayer(
-            record, block.name, nbytes, partial(_read_blocks, self._file.path, info, block)
-        )
+        record = LayerRecord(_matrix_shape(info), 1, block.values)
+        record = replace(record, weights="int8") if block is INT8_BLOCK else record
+        read = partial(_read_blocks, self._data, info, block)
+        return StoredLayer(record, block.name, nbytes, read)
 
     def _open_i2_s(self, info: TensorInfo) -> StoredLayer:
-        if info.size % _I2_S_BLOCK or info.shape[1] % TRITS_PER_BYTE:
+        if info.size % _I2_S_BLOCK or info.shape[-1] % TRITS_PER_BYTE:
             raise ValueError(f"{info.name}: {list(info.shape)} is not whole blocks of I2_S")
         nbytes = self._checked_size(info, info.size // TRITS_PER_BYTE + _I2_S_TAIL)
         if not self._fills(info, nbytes):
             raise UnsupportedType(
                 f"{info.name} is larger than I2_S with one scale: an unknown variant"
             )
-        record = LayerRecord((info.shape[0], info.shape[1]), 1, "matrix")
-        return StoredLayer(record, "I2_S", nbytes, partial(_read_i2_s, self._file.path, info))
+        record = LayerRecord(_matrix_shape(info), 1, "matrix")
+        return StoredLayer(record, "I2_S", nbytes, partial(_read_i2_s, self._data, info))
 
     def _open_other(self, info: TensorInfo) -> StoredTensor:
         if info.type in _BITNET_CPP_TYPES:
@@ -80,7 +98,7 @@ class TensorReader:
         nbytes = self._blocks_size(info, kind.name, *gguf.GGML_QUANT_SIZES[kind])
 
         def pieces() -> Iterator[torch.Tensor]:
-            for _, data in _row_ranges(self._file.path, info, nbytes):
+            for _, data in _row_ranges(self._data, info, nbytes, CPU):
                 yield torch.from_numpy(gguf.dequantize(data.numpy(), kind))
 
         def read() -> torch.Tensor:
@@ -89,20 +107,25 @@ class TensorReader:
         return StoredTensor(info.shape, torch.float32, nbytes, read, pieces)
 
     def _choose_layout(self, kind: int) -> BlockType | None:
-        layouts = BLOCK_TYPES[kind]
+        layouts = TERNARY_BLOCKS[kind]
         tensors = [info for info in self._file.tensors.values() if info.type == kind]
         if len(layouts) == 1 or not tensors:
             return layouts[0]
-        fitting = [
-            block
-            for block in layouts
-            if all(
-                info.shape[-1] % block.values == 0
-                and self._fills(info, info.size // block.values * block.nbytes)
-                for info in tensors
-            )
-        ]
-        return fitting[0] if len(fitting) == 1 else None
+        # The last tensor of a truncated file fits no layout, and is reported by name later.
+        last = max(self._file.tensors.values(), key=lambda info: info.offset)
+        for witnesses in (tensors, [info for info in tensors if info is not last]):
+            fitting = [
+                block
+                for block in layouts
+                if all(
+                    info.shape[-1] % block.values == 0
+                    and self._fills(info, info.size // block.values * block.nbytes)
+                    for info in witnesses
+                )
+            ]
+            if len(fitting) == 1:
+                return fitting[0]
+        return None
 
     def _fills(self, info: TensorInfo, nbytes: int) -> bool:
         return 0 <= info.room - nbytes < self._file.alignment
@@ -123,32 +146,47 @@ class TensorReader:
         return nbytes
 
 
-def _row_ranges(path: Path, info: TensorInfo, nbytes: int) -> Iterator[tuple[slice, torch.Tensor]]:
-    count = math.prod(info.shape[:-1])
+def _matrix_shape(info: TensorInfo) -> tuple[int, int]:
+    return math.prod(info.shape[:-1]), info.shape[-1]
+
+
+def _row_ranges(
+    source: PinnedFile, info: TensorInfo, nbytes: int, device: torch.device
+) -> Iterator[tuple[slice, torch.Tensor]]:
+    count = _matrix_shape(info)[0]
     row_bytes = nbytes // count
-    for rows in row_slices(count, info.shape[-1], _SLICE_ELEMENTS):
+    for rows in row_slices(count, row_bytes, slice_bytes(device)):
         size = (rows.stop - rows.start) * row_bytes
-        yield rows, read_bytes(path, info.offset + rows.start * row_bytes, size).view(-1, row_bytes)
+        data = read_bytes(source, info.offset + rows.start * row_bytes, size)
+        yield rows, data.to(device).view(-1, row_bytes)
 
 
 def _read_blocks(
-    path: Path, info: TensorInfo, block: BlockType, device: torch.device
-) -> PackedTensor:
-    out_features, in_features = info.shape
-    data = torch.empty(codes_shape(1, info.shape), dtype=torch.uint8, device="cpu")
-    scales = data.new_empty((1, out_features, in_features // block.values), dtype=torch.float16)
+    source: PinnedFile, info: TensorInfo, block: BlockType, device: torch.device
+) -> Matrix:
+    count, width = _matrix_shape(info)
+    if block is INT8_BLOCK:
+        data = torch.empty(count, width, dtype=torch.int8, device=device)
+    else:
+        data = torch.empty(count, width // TRITS_PER_BYTE, dtype=torch.uint8, device=device)
+    scales = data.new_empty((count, width // block.values), dtype=torch.float16)
     with about(info.name):
-        for rows, stored in _row_ranges(path, info, info.size // block.values * block.nbytes):
-            codes, factors = block.decode(stored.view(-1, block.nbytes))
-            data[:, rows] = codes.reshape(len(stored), -1)
-            scales[:, rows] = factors.view(len(stored), -1)
-        return coarsen(PackedTensor(data, scales, info.shape, block.values))
+        for rows, stored in _row_ranges(source, info, scales.numel() * block.nbytes, device):
+            codes, factors = block.convert(stored.view(-1, block.nbytes))
+            data[rows] = codes.reshape(len(stored), -1)
+            scales[rows] = factors.view(len(stored), -1)
+        if not torch.stack(scales.aminmax()).isfinite().all():
+            raise ValueError("scales contain NaN or Inf")
+    if block is INT8_BLOCK:
+        return Int8Tensor(data, scales, check_values=False)
+    shape = (count, width)
+    return coarsen(PackedTensor(data[None], scales[None], shape, block.values, check_values=False))
 
 
-def _read_i2_s(path: Path, info: TensorInfo, device: torch.device) -> PackedTensor:
-    size = info.size // TRITS_PER_BYTE
-    scale = tensor_at(path, info.offset + size, torch.float32, (1, 1, 1)).read()
+def _read_i2_s(source: PinnedFile, info: TensorInfo, device: torch.device) -> PackedTensor:
+    size, shape = info.size // TRITS_PER_BYTE, _matrix_shape(info)
+    scale = tensor_at(source, info.offset + size, torch.float32, (1, 1, 1)).read().to(device)
     with about(info.name):
         # Blocks run on across rows.
-        codes = decode_i2_s(read_bytes(path, info.offset, size))
-        return PackedTensor(codes.view(1, info.shape[0], -1), scale, info.shape, "matrix")
+        codes = convert_i2_s(read_bytes(source, info.offset, size).to(device))
+        return PackedTensor(codes.view(1, shape[0], -1), scale, shape, "matrix")

@@ -5,7 +5,7 @@ the wrong rule for splitting the text of Llama 3 and its relatives.
 """
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
@@ -24,16 +24,54 @@ _LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_LLAMA3_NAMES = ("llama3", "llama-v3", "llama-bpe", "falcon3", "falcon_e")
+_QWEN2_WORDS = _LLAMA3_WORDS.replace("{1,3}", "")
+# Combining marks count as letters.
+_QWEN35_WORDS = _QWEN2_WORDS.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s", r"[^\s\p{M}")
+_PUNCTUATION = r"[\p{P}$+<=>^~|`]+"
+
+
+class _SplitRule(NamedTuple):
+    patterns: tuple[str, ...]  # applied in turn
+    byte_patterns: tuple[str, ...] = ()  # applied once the text is spelled in bytes
+    normalizes: bool = False  # to NFC
+    like_llama3: bool = False  # a word in the vocabulary is never split, and text starts with BOS
+
+
 # How text is cut before merging, by the name in tokenizer.ggml.pre.
 _SPLITS = {
-    **dict.fromkeys(_LLAMA3_NAMES, (_LLAMA3_WORDS,)),
-    **dict.fromkeys(("gpt-2", "olmo", "mpt"), (_GPT2_WORDS,)),
-    **dict.fromkeys(("smollm", "starcoder"), (r"\p{N}", _GPT2_WORDS)),
-    "qwen2": (_LLAMA3_WORDS.replace("{1,3}", ""),),
+    name: rule
+    for names, rule in {
+        "llama3 llama-v3 llama-bpe": _SplitRule((_LLAMA3_WORDS,), like_llama3=True),
+        "dbrx smaug-bpe": _SplitRule((_LLAMA3_WORDS,)),
+        "gpt-2 phi-2 olmo mpt": _SplitRule((_GPT2_WORDS,)),
+        "smollm starcoder refact command-r": _SplitRule((r"\p{N}", _GPT2_WORDS)),
+        "qwen2 deepseek-r1-qwen": _SplitRule((_QWEN2_WORDS,), normalizes=True),
+        "stablelm2": _SplitRule((_QWEN2_WORDS,)),
+        "qwen35": _SplitRule((_QWEN35_WORDS,), normalizes=True),
+        "falcon": _SplitRule((_PUNCTUATION, _GPT2_WORDS, "[0-9][0-9][0-9]")),
+        "falcon3 falcon_e": _SplitRule((_PUNCTUATION, _GPT2_WORDS), (r"\p{N}",)),
+    }.items()
+    for name in names.split()
 }
-# BitNet b1.58 2B has Llama 3's tokenizer, and its file does not name the rule.
-_SPLIT_OF_ARCHITECTURE = {"bitnet-b1.58": "llama3", "bitnet-25": "llama3", "qwen3": "qwen2"}
+# For files that do not name their rule, such as that of BitNet b1.58 2B.
+_SPLIT_OF_ARCHITECTURE = {
+    **dict.fromkeys(("bitnet-b1.58", "bitnet-25"), "llama3"),
+    **dict.fromkeys(("qwen3", "qwen3moe"), "qwen2"),
+    "qwen35": "qwen35",
+}
+_UNSUPPORTED = (
+    "remove_extra_whitespaces",
+    "precompiled_charsmap",
+    "normalizer.lowercase",
+    "normalizer.strip_accents",
+)
+# bitnet.cpp's converter writes a template with this word, which its model was not trained on.
+_WRONG_TEMPLATE_MARK = "BITNETAssistant:"
+_BITNET_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{{ message['role'] | capitalize }}: {{ message['content'] | trim }}<|eot_id|>"
+    "{% endfor %}{% if add_generation_prompt %}Assistant: {% endif %}"
+)
 
 
 def has_tokenizer(file: GgufFile) -> bool:
@@ -42,19 +80,22 @@ def has_tokenizer(file: GgufFile) -> bool:
 
 
 def build_tokenizer(file: GgufFile) -> Any:
-    if not has_tokenizer(file):
-        raise ValueError(f"{file.path} has no tokenizer")
     kind = file.get("tokenizer.ggml.model", str)
     if kind not in ("gpt2", "llama"):
         raise ValueError(f"{file.path} has a tokenizer of the unsupported kind {kind!r}")
+    for key in (*_UNSUPPORTED, *["add_space_prefix"] * (kind == "gpt2")):
+        if file.metadata.get(f"tokenizer.ggml.{key}"):
+            raise ValueError(f"{file.path} sets tokenizer.ggml.{key}, which is not supported")
+    rule = _split_rule(file) if kind == "gpt2" else None
     try:
-        return _build(file, byte_level=kind == "gpt2")
+        return _build(file, rule)
     except Exception as error:
         # The tokenizers library raises a bare Exception for a vocabulary that does not add up.
         raise ValueError(f"the tokenizer in {file.path} is corrupt: {error}") from error
 
 
-def _build(file: GgufFile, byte_level: bool) -> Any:
+def _build(file: GgufFile, rule: _SplitRule | None) -> Any:
+    """Byte-level BPE if there is a `rule`, else SentencePiece."""
     tokens = file.get("tokenizer.ggml.tokens", list)
     vocabulary = {token: index for index, token in reversed(list(enumerate(tokens)))}
     special = {}
@@ -62,9 +103,8 @@ def _build(file: GgufFile, byte_level: bool) -> Any:
         index = file.get(f"tokenizer.ggml.{name}_token_id", int)
         if index is not None and 0 <= index < len(tokens):
             special[f"{role}_token"] = tokens[index]
-    if byte_level:
-        split = _split_name(file)
-        tokenizer, starts_with_bos = _byte_level(file, vocabulary, split), split in _LLAMA3_NAMES
+    if rule is not None:
+        tokenizer, starts_with_bos = _byte_level(file, vocabulary, rule), rule.like_llama3
     else:
         special = {
             f"{role}_token": token
@@ -96,35 +136,49 @@ def _build(file: GgufFile, byte_level: bool) -> Any:
     )
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
-        chat_template=file.get("tokenizer.chat_template", str),
+        chat_template=_chat_template(file, vocabulary),
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
         **special,
     )
 
 
-def _split_name(file: GgufFile) -> str:
+def _chat_template(file: GgufFile, vocabulary: dict[str, int]) -> str | None:
+    template: str | None = file.get("tokenizer.chat_template", str)
+    is_wrong = template and _WRONG_TEMPLATE_MARK in template and "<|eot_id|>" in vocabulary
+    return _BITNET_TEMPLATE if is_wrong else template
+
+
+def _split_rule(file: GgufFile) -> _SplitRule:
     name = file.get("tokenizer.ggml.pre", str, "default")
     if name == "default":
         name = _SPLIT_OF_ARCHITECTURE.get(file.get("general.architecture", str), name)
-    if name not in _SPLITS:
+    if name == "default":
         warnings.warn(
-            f"{file.path} splits text by the rule {name!r}, which we don't know. Using GPT-2's, so "
-            "some text may be tokenized differently: prefer the original model's tokenizer",
+            f"{file.path} does not say how to split text (tokenizer.ggml.pre). Using GPT-2's rule, "
+            "so some text may be tokenized differently: prefer the original model's tokenizer",
             stacklevel=2,
         )
-        return "gpt-2"
-    return str(name)
+        name = "gpt-2"
+    if name not in _SPLITS:
+        raise ValueError(
+            f"{file.path}: tokenizer.ggml.pre is {name!r}, a rule for splitting text that we don't "
+            "know. Use the original model's tokenizer"
+        )
+    return _SPLITS[name]
 
 
-def _byte_level(file: GgufFile, vocabulary: dict[str, int], split: str) -> Tokenizer:
+def _byte_level(file: GgufFile, vocabulary: dict[str, int], rule: _SplitRule) -> Tokenizer:
+    def cuts(patterns: tuple[str, ...]) -> list[Any]:
+        return [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+
     merges = [tuple(merge.split(" ")) for merge in file.get("tokenizer.ggml.merges", list, [])]
-    tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=split in _LLAMA3_NAMES))
-    if split == "qwen2":
+    tokenizer = Tokenizer(BPE(vocabulary, merges, ignore_merges=rule.like_llama3))
+    if rule.normalizes:
         tokenizer.normalizer = normalizers.NFC()
-    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[split]]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes])
+    steps = [*cuts(rule.patterns), to_bytes, *cuts(rule.byte_patterns)]
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
