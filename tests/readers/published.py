@@ -156,7 +156,7 @@ def write_gguf(path, architecture, metadata, tensors, types=None):
 
 
 def qwen35_parts(model, keys, kind, block=None, signed=True):
-    """Metadata, tensors and types. With a `block`, the `keys` are rotated and `model` changes."""
+    """Metadata, tensors and types. `model` changes to match; with a `block`, `keys` are rotated."""
     config = model.config
     key_heads, heads = config.linear_num_key_heads, config.linear_num_value_heads
     # Value head g * ratio + j is stored at j * key_heads + g.
@@ -178,7 +178,9 @@ def qwen35_parts(model, keys, kind, block=None, signed=True):
         elif "in_proj" in key or "dt_bias" in key:
             tensor = tiled(tensor)
         elif "out_proj" in key and not (block and key in keys):
-            tensor = tiled(tensor.T).T
+            # Its scales belong to runs of the file's columns, so it is the model that changes.
+            columns = tiled(torch.arange(tensor.shape[1]))
+            model.get_parameter(key).data[:, columns] = tensor
         tensors[gguf_name(key, ffn_norm="post_attention_norm")] = tensor
     metadata = common_metadata(config) | {
         ".rope.dimension_count": 16,

@@ -43,7 +43,8 @@ def stand_ins(tmp_path_factory):
     for name, model in models.items():
         model.save_pretrained(folder / name)
     ternary = write_bitnet(folder / "microsoft/bitnet-b1.58-2B-4T", language_model("BitNet"))
-    for name in [*models, ternary]:
+    embedder = write_bitnet(folder / "microsoft/bitnet-embedding-0.6b", language_model("Qwen3"))
+    for name in [*models, ternary, embedder]:
         tiny_models.byte_tokenizer().save_pretrained(folder / name)
     for name, source in (
         ("packed", "float-model"),
@@ -95,7 +96,12 @@ PYTHON = {
         dict,
         lambda model, net, **_: [len(packed_layers(each)) for each in (model, net)] == [6, 2],
     ),
-    "docs/formats.md": (dict, lambda packed, **_: packed.unpack().tolist() == [[0.75, 0, 0, 0]]),
+    "docs/formats.md": (
+        dict,
+        lambda packed, vectors, **_: (
+            packed.unpack().tolist() == [[0.75, 0, 0, 0]] and vectors.shape == (2, 64)
+        ),
+    ),
     "docs/converting.md": (
         lambda: {"text": TEXT},
         lambda report, **_: 5 < report.bits_per_weight <= 5.5,
