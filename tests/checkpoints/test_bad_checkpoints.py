@@ -35,7 +35,7 @@ def sharded(tmp_path):
 def gguf_path(tmp_path):
     tokenizer = {"model": "gpt2", "pre": "gpt-2", "tokens": ["a", "b", "ab"], "merges": ["a b"]}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in tokenizer.items()}
-    types = {"token_embd.weight": "Q8_0", "blk.0.attn_q.weight": "I2_S"}
+    types = {"token_embd.weight": "Q4_0", "blk.0.attn_q.weight": "I2_S"}
     model = make_ternary(tiny_model())
     return write_gguf(tmp_path / "m.gguf", model, "llama", "Q2_0", types, metadata=metadata)
 

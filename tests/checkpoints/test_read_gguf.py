@@ -174,10 +174,11 @@ def retype(type_id):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"metadata": {"prism.hadamard.block_size": 64}}, "attn_q.*rotated"),
+        ({"metadata": {"prism.hadamard.block_size": 64}}, "rotated.*prism.hadamard.version"),
         ({"metadata": {"llama.tensor_data_layout": "i2_s_row_scale_v1"}}, "i2_s_row_scale_v1"),
         ({"metadata": {"split.count": 2}}, "split file"),
-        ({"change": retype(143)}, "attn_v.weight has the unknown type 143"),
+        ({"change": retype(144)}, "attn_v.weight has the unknown type 144"),
+        ({"change": retype(143)}, "attn_v.weight is larger than PTQ1_0"),
         ({"change": retype(39)}, "attn_v.weight.*TL2"),
         ({"change": retype(42)}, "attn_v.weight.*neither layout"),
         ({"extra": {"blk.0.mystery.weight": torch.ones(64)}}, "blk.0.mystery.weight"),

@@ -71,7 +71,9 @@ SOURCES = {
     "rotated floats": lambda path: write_rotated(path, wide("Llama"), "proj|embed|lm_head"),
     "bitnet": with_bitnet_layers,
     "cortex": with_cortex_layers,
-    "ours, tied": saved(lambda: tiny_model(tie_word_embeddings=True), rotate=True, embeddings="int8"),
+    "ours, tied": saved(
+        lambda: tiny_model(tie_word_embeddings=True), rotate=True, embeddings="int8"
+    ),
     "ours, Conv1D": saved(gpt2, bases=2),
     "ours, experts": saved(lambda: mixture("Mixtral", num_local_experts=4)),
 }
@@ -87,7 +89,10 @@ def test_plain_transformers_gives_the_same_output(tmp_path, write):
     plain, found = transformers.AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(found.values()), found
     assert distance(logits(plain), expected) < 2e-5
-    assert not (plain.config.tie_word_embeddings and "lm_head.weight" in load_file(out / "model.safetensors"))
+    assert not (
+        plain.config.tie_word_embeddings
+        and "lm_head.weight" in load_file(out / "model.safetensors")
+    )
 
 
 def test_experts_get_their_published_names(tmp_path):
@@ -104,7 +109,11 @@ def test_a_network_that_is_not_from_transformers(tmp_path):
     def network():
         return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64))
 
-    packed, plain, x = saved(network, rotate=True)(tmp_path / "source"), network(), torch.randn(3, 64)
+    packed, plain, x = (
+        saved(network, rotate=True)(tmp_path / "source"),
+        network(),
+        torch.randn(3, 64),
+    )
     assert command("unpack", tmp_path / "source", tmp_path / "out") == 0
     plain.load_state_dict(load_file(tmp_path / "out" / "model.safetensors"))
     assert distance(plain(x).detach(), packed(x).detach()) < 1e-5
@@ -112,7 +121,9 @@ def test_a_network_that_is_not_from_transformers(tmp_path):
 
 def test_what_a_float_model_loses_is_said(tmp_path, capsys):
     write_bitnet(tmp_path / "source", tiny_model(dtype=torch.bfloat16))
-    assert command("unpack", tmp_path / "source", tmp_path / "out", "--json", tmp_path / "r.json") == 0
+    assert (
+        command("unpack", tmp_path / "source", tmp_path / "out", "--json", tmp_path / "r.json") == 0
+    )
     report, printed = json.loads((tmp_path / "r.json").read_text()), capsys.readouterr().out
     assert report["dtype"] == "bfloat16" and 0 < report["rounding_error"] < 2**-8
     assert "--dtype float32" in printed and "activations to int8" in printed

@@ -43,6 +43,7 @@ def is_ternary(info: TensorInfo) -> bool:
 class TensorReader:
     def __init__(self, file: GgufFile) -> None:
         self._file, self._data = file, PinnedFile(file.path)
+        self._last = max(file.tensors.values(), key=lambda info: info.offset, default=None)
         self._block_types = {kind: self._choose_layout(kind) for kind in TERNARY_BLOCKS}
 
     def open(self, info: TensorInfo) -> Stored:
@@ -69,6 +70,8 @@ class TensorReader:
 
     def _open_blocks(self, info: TensorInfo, block: BlockType) -> StoredLayer:
         nbytes = self._blocks_size(info, block.name, block.values, block.nbytes)
+        if info is not self._last and not self._fills(info, nbytes):
+            raise UnsupportedType(f"{info.name} is larger than {block.name}: an unknown variant")
         record = LayerRecord(_matrix_shape(info), 1, block.values)
         record = replace(record, weights="int8") if block is INT8_BLOCK else record
         read = partial(_read_blocks, self._data, info, block)
@@ -112,8 +115,7 @@ class TensorReader:
         if len(layouts) == 1 or not tensors:
             return layouts[0]
         # The last tensor of a truncated file fits no layout, and is reported by name later.
-        last = max(self._file.tensors.values(), key=lambda info: info.offset)
-        for witnesses in (tensors, [info for info in tensors if info is not last]):
+        for witnesses in (tensors, [info for info in tensors if info is not self._last]):
             fitting = [
                 block
                 for block in layouts
