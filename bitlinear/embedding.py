@@ -20,7 +20,7 @@ _MODULE_ATTRIBUTES = {*vars(nn.Module()), "forward", "_old_forward", "_hf_hook"}
 _PACKED_ATTRIBUTES = {"in_features", "out_features", "_settings", "_dtype", "_tied"}
 
 
-class BitEmbedding(PackedModule, nn.Embedding):  # type: ignore[misc]
+class BitEmbedding(PackedModule, nn.Embedding):  # type: ignore[override]
     """A lookup in a ternary or int8 `[tokens, width]` matrix.
 
     input_transform: the rotation that a head with this matrix applies to its input. Its inverse
@@ -93,7 +93,7 @@ class BitEmbedding(PackedModule, nn.Embedding):  # type: ignore[misc]
         return _blank, (self._float_class,), self.__getstate__()
 
 
-def _blank(float_class: type[nn.Embedding]) -> BitEmbedding:
+def _blank(float_class: Any) -> BitEmbedding:
     return object.__new__(_packed_class(float_class))
 
 

@@ -106,7 +106,9 @@ def unknown_layout(experts: nn.Module) -> str:
         return ""
     if interface is None or getattr(cls.forward, "__globals__", None) is not vars(interface):
         return f"{cls.__name__} has a forward of its own"
-    shapes = [getattr(getattr(experts, name, None), "shape", ()) for name in projections(experts)]
+    shapes: list[Any] = [
+        getattr(getattr(experts, name, None), "shape", ()) for name in projections(experts)
+    ]
     if any(len(shape) != 3 or shape[0] != getattr(experts, "num_experts", 0) for shape in shapes):
         return "it does not hold one matrix for each expert"
     options = inspect.signature(interface.use_experts_implementation).parameters
@@ -144,7 +146,7 @@ def set_projection(experts: Any, name: str, weight: nn.Module | nn.Parameter) ->
     for table in (experts._parameters, experts._modules, vars(experts)):
         table.pop(name, None)
     setattr(experts, name, weight)
-    cls = getattr(experts, "_float_class", type(experts))
+    cls: Any = getattr(experts, "_float_class", type(experts))
     is_packed = any(name in experts._modules for name in projections(experts))
     experts.__class__ = _packed_class(cls) if is_packed else cls
     if "_old_forward" in vars(experts):  # what accelerate's hook calls
@@ -163,7 +165,7 @@ def is_transposed(experts: nn.Module) -> bool:
     return getattr(experts, "is_transposed", False) or _is_llama4(cls)
 
 
-def _blank(float_class: type[nn.Module]) -> BitExperts:
+def _blank(float_class: Any) -> BitExperts:
     return object.__new__(_packed_class(float_class))
 
 

@@ -31,6 +31,7 @@ _WRITES = tuple(
         "renorm",
     )
 )
+_TRANSPOSES = (torch.t, torch.Tensor.t, *(getattr(torch.Tensor, n).__get__ for n in ("T", "mT")))
 # These bypass the dispatcher and read a tensor's memory.
 _NEEDS_STORAGE = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
 
@@ -159,7 +160,8 @@ class _CompiledView(torch.Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        first, second = (*args, None, None)[:2]
+        first: Any = args[0] if args else None
+        second: Any = args[1] if len(args) > 1 else None
         if isinstance(first, cls) and func in _WRITES:
             raise RuntimeError(READ_ONLY)
         if func is F.linear:
@@ -179,7 +181,7 @@ class _CompiledView(torch.Tensor):
         elif func is F.multi_head_attention_forward and _is_compiled(args[11], transposed=False):
             # The compiler does not look inside, so the output projection is done out here.
             identity = torch.eye(first.shape[-1], dtype=first.dtype, device=first.device)
-            heads, attention = func(*args[:11], identity, None, *args[13:], **kwargs)
+            heads, attention = func(*(*args[:11], identity, None, *args[13:]), **kwargs)
             return args[11].layer.multiply(heads, args[12]), attention
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
@@ -209,7 +211,7 @@ def _is_compiled(value: Any, transposed: bool) -> bool:
 def _transposes(func: Any, args: Any) -> bool:
     if func in (torch.transpose, torch.Tensor.transpose):
         return len(args) == 2 and args[0] % 2 != args[1] % 2
-    return func in (torch.t, torch.Tensor.t, torch.Tensor.T.__get__, torch.Tensor.mT.__get__)
+    return func in _TRANSPOSES
 
 
 def _view(func: Any, source: _ReadOnly, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -146,9 +146,10 @@ def sharing_weights(model: nn.Module) -> dict[nn.Module, list[str]]:
     for target, source in (getattr(model, "all_tied_weights_keys", None) or {}).items():
         declared[source].append(target)
     for source, targets in declared.items():
-        owners = {key: modules.get(key.removesuffix(".weight")) for key in (source, *targets)}
-        for owner in filter(lambda found: found is not None, owners.values()):
-            others = [key for key, other in owners.items() if other not in (owner, None)]
+        names = {key: key.removesuffix(".weight") for key in (source, *targets)}
+        owners = {key: modules[name] for key, name in names.items() if name in modules}
+        for owner in owners.values():
+            others = [key for key, other in owners.items() if other is not owner]
             if others and getattr(owner._parameters.get("weight"), "is_meta", False):
                 ties.setdefault(owner, others)
     return ties

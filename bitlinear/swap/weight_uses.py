@@ -22,7 +22,7 @@ def weight_users(model: nn.Module) -> dict[Use, set[nn.Module]]:
     """The modules whose weight an ancestor reads, and those whose weight one writes to."""
     found: dict[Use, set[nn.Module]] = {"read": set(), "write": set()}
     for owner in model.modules():
-        for path, use in _uses_by(type(owner)):
+        for path, use in _uses_by(type(owner)):  # type: ignore[arg-type]
             inside = owner.named_modules(remove_duplicate=False)
             found[use].update(module for name, module in inside if f".{name}".endswith(f".{path}"))
     return found

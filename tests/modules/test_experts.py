@@ -114,7 +114,7 @@ def test_float_experts_are_fitted_only_on_request():
     assert "mlp.experts: experts that are not ternary" in bitlinear.convert(model).summary()
     assert not isinstance(experts, BitExperts)
 
-    inputs = torch.randn(4, 64), torch.tensor([[0, 1], [3, 2], [1, 4], [2, 0]]), torch.rand(4, 2)
+    inputs = torch.randn(4, 64), torch.tensor([[0, 1], [3, 2], [1, 3], [2, 0]]), torch.rand(4, 2)
     expected = experts(*inputs)
     report = bitlinear.convert(model, include="experts", rotate=True)
     assert [layer.lossless for layer in report.converted] == [True, False]

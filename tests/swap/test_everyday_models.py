@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations, prune
 import bitlinear
 from bitlinear import BitLinear
 from bitlinear.swap import select_layers
-from bitlinear.swap.calibrate import calibration
+from bitlinear.swap.calibrate import passes
 
 
 def classifier():
@@ -150,10 +150,10 @@ def test_many_batches_need_few_threads_and_all_count(monkeypatch):
     batches = [torch.randn(1 + n % 3, 8) * torch.rand(8) for n in range(40)]
     twin, before = copy.deepcopy(model), threading.active_count()
     model.neck.register_forward_hook(lambda *_: threads.append(threading.active_count()))
-    monkeypatch.setattr(calibration, "_MOST_PAUSED", 3)
+    monkeypatch.setattr(passes, "_MOST_PAUSED", 3)
     bounded = bitlinear.convert(model, 2, calibration=batches, include="classifier")
-    assert max(threads) <= before + 8
-    monkeypatch.setattr(calibration, "_MOST_PAUSED", 40)
+    assert max(threads) <= before + 2 * (3 + 1) + 1  # and tqdm has one
+    monkeypatch.setattr(passes, "_MOST_PAUSED", 40)
     unbounded = bitlinear.convert(twin, 2, calibration=batches, include="classifier")
     errors = [[layer.output_error for layer in r.converted] for r in (bounded, unbounded)]
     assert errors[0] == pytest.approx(errors[1], rel=1e-2)
