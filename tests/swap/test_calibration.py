@@ -8,7 +8,7 @@ from torch import nn
 from bitlinear import BitLinear, convert
 from bitlinear.fitting.statistics import InputStatistics
 from bitlinear.swap import select_layers
-from bitlinear.swap.calibrate import calibration
+from bitlinear.swap.calibrate import passes
 from bitlinear.swap.calibrate.batches import as_batches
 from bitlinear.swap.calibrate.sensitivity import measure_sensitivity
 
@@ -208,7 +208,7 @@ def test_statistics_are_held_for_one_layer_at_a_time(monkeypatch):
         def __del__(self):
             Counted.count -= 1
 
-    monkeypatch.setattr(calibration, "InputStatistics", Counted)
+    monkeypatch.setattr(passes, "InputStatistics", Counted)
     convert(nn.Sequential(*(nn.Linear(16, 16) for _ in range(12))), calibration=torch.randn(64, 16))
     assert len(alive) == 12 and max(alive) <= 2
 
