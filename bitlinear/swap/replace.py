@@ -116,7 +116,7 @@ def restore(model: nn.Module, candidates: Iterable[Candidate]) -> None:
 
 def _take_over(old: nn.Module, new: nn.Module) -> None:
     new.train(old.training)
-    for table in _HOOK_TABLES:
+    for table in _HOOK_TABLES if any(getattr(old, name) for name in _HOOK_TABLES) else ():
         # The same tables, not copies, so that the user's handles still remove their hooks.
         setattr(new, table, getattr(old, table))
     if getattr(old, "_is_hf_initialized", False):  # or transformers may give it random weights

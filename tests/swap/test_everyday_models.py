@@ -145,6 +145,15 @@ def test_loading_one_layer_leaves_its_twins_alone(device):
     case.check(x, third(x))
 
 
+def test_a_hook_on_the_packed_layer_is_not_one_on_the_original():
+    model, calls = classifier(), []
+    original = model.body
+    bitlinear.convert(model)
+    model.body.register_forward_hook(lambda *_: calls.append(1))
+    original(torch.ones(8))
+    assert not calls
+
+
 def test_many_batches_need_few_threads_and_all_count(monkeypatch):
     model, threads = classifier(), []
     batches = [torch.randn(1 + n % 3, 8) * torch.rand(8) for n in range(40)]
