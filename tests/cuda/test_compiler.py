@@ -1,5 +1,6 @@
 """Compiling and caching, which need NVRTC but no GPU."""
 
+import os
 import re
 import subprocess
 import sys
@@ -166,6 +167,27 @@ def test_a_corrupt_entry_is_compiled_again(compiles, spoil):
     intact = path.read_bytes()
     path.write_bytes(spoil(intact))
     assert cached().read_bytes() == intact and len(compiles) == 2
+
+
+def test_what_a_killed_writer_left_is_never_read_and_goes_once_it_is_old(compiles):
+    path = cached()
+    intact = path.read_bytes()
+    old, recent = (path.with_name(f"{name}.partial") for name in ("old", "recent"))
+    for cut_short in (old, recent, path):
+        cut_short.write_bytes(intact[:700])
+    os.utime(old, (0, 0))
+    assert cached().read_bytes() == intact
+    assert set(path.parent.iterdir()) == {path, recent}
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_entry_that_another_process_has_just_written_and_holds_open(compiles, monkeypatch):
+    def refuse_as_windows_does(partial, path):
+        path.write_bytes(partial.read_bytes())
+        raise PermissionError(13, "Access is denied")
+
+    monkeypatch.setattr(Path, "replace", refuse_as_windows_does)
+    assert cached().parent == compiler.cache_folder()
 
 
 def test_an_unwritable_cache_warns_and_still_works(compiles, tmp_path):

@@ -1,6 +1,8 @@
 """What a broken installation is told, and launching on a GPU that is not the current one."""
 
+import contextlib
 import importlib
+import re
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -65,6 +67,7 @@ def runtime(monkeypatch):
     ok = driver.CUresult.CUDA_SUCCESS
     driver.cuDeviceGet = lambda index: (ok, index)
     driver.cuDevicePrimaryCtxRetain = lambda device: (ok, f"context {device}")
+    driver.cuFuncSetAttribute.return_value = (ok,)
     driver.cuCtxPushCurrent.return_value = driver.cuLaunchKernelEx.return_value = (ok,)
     fakes = {"cupy": mock.MagicMock(), "cuda.bindings": SimpleNamespace(driver=driver)}
     spec = importlib.util.find_spec("bitlinear.backends.cuda.runtime")
@@ -88,6 +91,31 @@ def test_launch_uses_the_context_and_stream_of_the_layers_gpu(runtime):
     ]
     assert calls[0].args == ("context 1",)
     assert (calls[1].args[0].hStream, calls[1].args[0].gridDimX) == (101, 7)
+
+
+def load_on_gpu_1(runtime, monkeypatch, path):
+    path.write_bytes(b"cubin")
+    properties = SimpleNamespace(
+        major=8, minor=0, multi_processor_count=108, shared_memory_per_block_optin=163 << 10
+    )
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: properties)
+    monkeypatch.setattr(compiler, "cubin_file", lambda *_: contextlib.nullcontext(path))
+    runtime.driver.attach_mock(runtime.cupy.RawModule, "cupy_RawModule")
+    runtime.Gpu(1).load(Kernel("kernel", "", 32, 0, "Q"))
+
+
+def test_loading_touches_only_the_context_of_the_layers_gpu(runtime, monkeypatch, tmp_path):
+    load_on_gpu_1(runtime, monkeypatch, tmp_path / "kernel.cubin")
+    calls = [call for call in runtime.driver.mock_calls if re.fullmatch(r"cu\w+", call[0])]
+    names = ["cuCtxPushCurrent", "cupy_RawModule", "cuFuncSetAttribute", "cuCtxPopCurrent"]
+    assert [call[0] for call in calls] == names and calls[0].args == ("context 1",)
+    runtime.cupy.cuda.Device.assert_not_called()
+
+
+def test_the_driver_never_sees_a_path_that_is_not_ascii(runtime, monkeypatch, tmp_path):
+    load_on_gpu_1(runtime, monkeypatch, tmp_path / "Zoë 日本.cubin")
+    runtime.cupy.RawModule.assert_not_called()
+    runtime.cupy.cuda.Module().load.assert_called_once_with(b"cubin")
 
 
 def test_only_launches_that_fit_claim_an_sm_for_each_block(runtime):

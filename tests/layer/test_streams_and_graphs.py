@@ -4,6 +4,7 @@ import gc
 import pytest
 import torch
 from layer_cases import BF16, ragged_case, square_case
+from reference import random_case
 from torch import nn
 
 import bitlinear
@@ -138,19 +139,17 @@ def test_the_very_first_call_inside_a_capture_asks_for_a_warm_up(first_use):
     case.check(x, layer(x))
 
 
-def test_a_new_kernel_inside_a_capture_works_or_asks_for_a_warm_up():
+def test_a_new_kernel_compiles_and_loads_inside_a_capture():
     case = square_case("cuda")
+    case.layer("fused")(case.input(3, dtype=BF16))
+    # No other test has this width, so its kernel cannot be loaded yet.
+    case = random_case(64, 1096, device="cuda")
     layer, x = case.layer("fused"), case.input(3, dtype=torch.float16)
-    layer(x.to(BF16))
     graph = torch.cuda.CUDAGraph()
-    try:
-        with torch.cuda.graph(graph):
-            y = layer(x)
-    except RuntimeError as error:
-        assert "warm" in str(error)
+    with torch.cuda.graph(graph):
         y = layer(x)
-    else:
-        graph.replay()
+    y.fill_(torch.nan)
+    graph.replay()
     case.check(x, y)
 
 
@@ -175,10 +174,14 @@ def test_a_forward_never_syncs(first_use, backend, rows, activations):
         layer(x)
         assert torch.cuda.get_sync_debug_mode() == 2
         # The debug mode sees only torch's own syncs; a marker behind slow work sees all.
-        torch.cuda._sleep(10 * SLOW_CYCLES)
-        marker = torch.cuda.current_stream().record_event()
-        y = layer(x)
-        assert not marker.query()
+        # A busy host can lose that race too, so the work gets slower until it does not.
+        for slowness in (10, 100, 1000):
+            torch.cuda._sleep(slowness * SLOW_CYCLES)
+            marker = torch.cuda.current_stream().record_event()
+            y = layer(x)
+            if returned_first := not marker.query():
+                break
+        assert returned_first
     case.check(x, y)
 
 

@@ -66,3 +66,9 @@ def test_processes_fill_one_cache_at_once_and_damage_is_mended(device, tmp_path)
 def test_kernels_launch_when_the_cache_cannot_be_written(tmp_path):
     (tmp_path / "cache").touch()  # unlike permissions, a file in the way also stops root
     assert "set BITLINEAR_CACHE" in call_a_layer("cuda", tmp_path / "cache")
+
+
+@pytest.mark.gpu
+def test_kernels_launch_from_a_cache_whose_path_is_not_ascii(tmp_path):
+    assert "cache" not in call_a_layer("cuda", tmp_path / "Zoë 日本")
+    assert files_in(tmp_path)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import cupy
@@ -43,12 +44,14 @@ class Gpu:
     def load(self, kernel: Kernel) -> "Launcher":
         if kernel not in self._functions:
             arch = compiler.architecture(self.hardware.capability)
-            with compiler.cubin_file(kernel.source, arch) as path, cupy.cuda.Device(self.index):
-                function = cupy.RawModule(path=str(path)).get_function(kernel.name)
-                over_half = max(kernel.shared_bytes, self.hardware.shared_bytes // 2 + 1024)
-                function.max_dynamic_shared_size_bytes = over_half
-                # The RawKernel keeps the module, and so the handle, alive.
-                handle = driver.CUfunction(function.kernel.ptr)
+            over_half = max(kernel.shared_bytes, self.hardware.shared_bytes // 2 + 1024)
+            # On leaving, CuPy's own device guard would create a context on the previous GPU.
+            with compiler.cubin_file(kernel.source, arch) as path, _PrimaryContext(self.index):
+                function = _load_function(path, kernel.name)
+                handle = driver.CUfunction(function.ptr)
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                allowed = driver.cuFuncSetAttribute(handle, limit, over_half)
+                _check(f"claiming shared memory for {kernel.name}", *allowed)
             exclusive = ExclusiveSm()
             if kernel.exclusive_sm and self.hardware.is_hopper:
                 exclusive = ExclusiveSm(
@@ -117,6 +120,16 @@ class Launcher(threading.local):
         # Another GPU is current, or this thread has not used CUDA yet.
         with _PrimaryContext(index):
             _check(f"launching {self.name}", *driver.cuLaunchKernelEx(config, handle, pointers, 0))
+
+
+def _load_function(path: Path, name: str) -> Any:
+    """The function keeps its module alive."""
+    if str(path).isascii():
+        return cupy.RawModule(path=str(path)).get_function(name).kernel
+    # RawModule gives the driver the path in UTF-8, which Windows reads in its own code page.
+    module = cupy.cuda.Module()
+    module.load(path.read_bytes())
+    return module.get_function(name)
 
 
 def _launch_config(kernel: Kernel) -> Any:
