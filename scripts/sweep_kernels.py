@@ -2,14 +2,18 @@
 
     python scripts/sweep_kernels.py --shapes 640x2560 3200x8640 --rows 4 32 512 --formats b1 b3g64
 
-Needs a Hopper GPU. The times serve to rank variants; `bitlinear bench` gives figures to quote.
+Needs a Hopper GPU. The times serve to rank variants, and with --json for fit_cost.py.
+`bitlinear bench` gives figures to quote.
 """
 
 import argparse
 import itertools
+import json
 import statistics
 import sys
+from dataclasses import asdict
 from math import prod
+from pathlib import Path
 
 import torch
 
@@ -22,6 +26,7 @@ from bitlinear.backends.cuda.variants import Variant, round_up
 from bitlinear.benchmark.workloads import LayerFormat, Shape
 from bitlinear.checkpoints.storage.stored import MODEL_DTYPES
 from bitlinear.packing import ceil_div, pack_trits
+from bitlinear.timing import replay_seconds
 
 SHAPES = ["576x1536", "1536x576", "640x2560", "3200x8640", "2048x5460", "5460x2048", "128256x2560"]
 ROWS = [1, 2, 4, 8, 16, 24, 32, 64, 128, 256, 512, 2048, 8192]
@@ -96,14 +101,11 @@ class Stopwatch:
         return list(zip(carve(self.codes, codes), carve(self.scales, scales), strict=True))
 
     def _replay(self, graph: torch.cuda.CUDAGraph) -> float:
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(4)]
-        for start, end in events:
+        times = []
+        for _ in range(4):
             self.evictor.sum()
-            start.record()
-            graph.replay()
-            end.record()
-        end.synchronize()
-        return 1000 * statistics.median(start.elapsed_time(end) for start, end in events[1:])
+            times.append(replay_seconds(graph))
+        return 1e6 * statistics.median(times[1:])
 
 
 def problem_of(shape: str, layer_format: str, dtype: str) -> Problem:
@@ -111,6 +113,17 @@ def problem_of(shape: str, layer_format: str, dtype: str) -> Problem:
     bases, group_size, activations = LayerFormat.parse(layer_format)
     dtypes = (MODEL_DTYPES[dtype], torch.float16, None)
     return Problem(out_features, in_features, bases, group_size, activations, *dtypes)
+
+
+def json_line(
+    call: tuple[str, str, str, int], hardware: Hardware, times: dict[Variant, float]
+) -> str:
+    timed = [
+        {"class": type(variant).__name__, "settings": asdict(variant), "microseconds": time}
+        for variant, time in times.items()
+    ]
+    named = dict(zip(("shape", "format", "dtype", "rows"), call, strict=True))
+    return json.dumps({**named, "hardware": hardware, "variants": timed}) + "\n"
 
 
 def summary(label: str, gaps: list[float]) -> str:
@@ -128,6 +141,7 @@ def main() -> None:
     parser.add_argument("--rows", nargs="+", type=int, default=ROWS)
     parser.add_argument("--formats", nargs="+", default=FORMATS)
     parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--json", type=Path, help="append a line with the times of each call")
     args = parser.parse_args()
     if not torch.cuda.is_available() or torch.cuda.get_device_capability(0) != (9, 0):
         sys.exit("the sweep needs a Hopper GPU")
@@ -142,6 +156,9 @@ def main() -> None:
         variants = rivals(problem, rows, gpu.hardware)
         gpu.load_ahead(kernel for each in variants for kernel in products.kernels_of(each, problem))
         times = dict(zip(variants, stopwatch.microseconds(problem, rows, variants), strict=True))
+        if args.json:
+            with args.json.open("a") as file:
+                file.write(json_line((shape, layer_format, args.dtype, rows), gpu.hardware, times))
         chosen, best = variants[0], min(times, key=times.__getitem__)
         others = [time for variant, time in times.items() if variant.family != chosen.family]
         behind_any.append(times[chosen] / times[best])

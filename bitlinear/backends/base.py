@@ -98,6 +98,15 @@ GroupedProduct = Callable[
 TransposedProduct = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, int], None]
 
 
+class Trial(NamedTuple):
+    """A product that runs on one family of kernels, whatever the backend would choose."""
+
+    family: str
+    problem: Problem  # with float16 scales and no bias
+    rows: int
+    prepare: Callable[[], Product]
+
+
 class BackendUnavailable(RuntimeError):
     """A fused backend cannot run. Carries the reason and what repairs it."""
 
@@ -131,6 +140,9 @@ class OptionalKernels(Protocol):
 
     That version runs where a backend lacks the function, or returns None for a case.
     """
+
+    def trials(self, device: torch.device) -> list[Trial]:
+        """For `bitlinear doctor`, which without them tries only what `prepare` chooses."""
 
     def prepare_hadamard(self, rotation: Rotation, device: torch.device) -> Rotate | None: ...
 

@@ -34,7 +34,7 @@ CALLS = [
 
 @pytest.mark.parametrize("hardware", KNOWN_HARDWARE.values(), ids=KNOWN_HARDWARE)
 def test_every_family_compiles_into_good_code(hardware):
-    families = set()
+    families, spills = set(), 0 if hardware.capability >= (10, 0) else 64
     for settings, rows in CALLS:
         variant = plan(settings, rows, hardware, may_unpack=True)
         for kernel in products.kernels_of(variant, settings):
@@ -43,7 +43,7 @@ def test_every_family_compiles_into_good_code(hardware):
             ).log
             families.add(kernel.name.removeprefix("bitlinear_"))
             assert "warning" not in log and "Performance Loss" not in log, (variant, log)
-            assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64, (variant, log)
+            assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= spills, (variant, log)
             if kernel.name == "bitlinear_gemm" and variant.wgmma:
                 # Warps that claim more registers than their block was launched with wait for ever.
                 launched = 65536 // (kernel.threads * variant.resident_blocks) // 8 * 8

@@ -1,12 +1,14 @@
 """The choice of kernel, without a GPU."""
 
+from types import SimpleNamespace
+
 import pytest
 from forced import BFLOAT, FLOAT, HALF, needs_hopper, problem
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from reference import DTYPES
 
-from bitlinear.backends.cuda import products
+from bitlinear.backends.cuda import products, self_test
 from bitlinear.backends.cuda.interface import KNOWN_HARDWARE, Hardware
 from bitlinear.backends.cuda.planner.plan import plan
 
@@ -107,6 +109,13 @@ def test_planned_product_on_the_emulator(emulated, activations):
         out = x.new_full((rows, 70), float("nan"))
         product(x, case.packed.data, case.packed.scales, case.bias, out, rows)
         case.check(x, out)
+
+
+@pytest.mark.parametrize("hardware", KNOWN_HARDWARE.values(), ids=KNOWN_HARDWARE)
+def test_the_doctors_trials_force_every_family(hardware):
+    trials = self_test.of_every_family(SimpleNamespace(hardware=hardware))
+    hopper = {"gemm_cluster"} if hardware.is_hopper else set()
+    assert {trial.family for trial in trials} >= {"gemv", "gemm_small", "gemm", "unpack", *hopper}
 
 
 def test_max_exclusive_blocks_match_what_the_driver_counts_on_an_h100():

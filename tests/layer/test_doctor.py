@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from bitlinear.backends import fallback
-from bitlinear.backends.base import BackendUnavailable
+from bitlinear.backends.base import BackendUnavailable, Problem, Trial
 from bitlinear.cli import main
 from bitlinear.cli.commands import doctor as command
 
@@ -59,6 +59,16 @@ def test_a_broken_kernel_gets_a_reason_and_a_repair(
     fused = report["devices"][0]["backends"]["fused"]
     assert status == 0 and not fused["ok"] and "NOT WORKING" in printed
     assert reason in fused["reason"] and repair in fused["repair"] and repair in printed
+
+
+def test_a_broken_family_that_no_plain_call_reaches_is_named(doctor, no_gpu, fake_backend):
+    problem = Problem(8, 64, 1, "row", "float", torch.bfloat16, torch.float16, None)
+    fake_backend().trials = lambda device: [
+        Trial("sound", problem, 2, lambda: fallback.prepare(problem)),
+        Trial("idle", problem, 2, lambda: lambda *operands: None),
+    ]
+    fused = doctor()[2]["devices"][0]["backends"]["fused"]
+    assert not fused["ok"] and "the kernel idle" in fused["reason"]
 
 
 def test_a_broken_fallback_fails_the_command(doctor, no_gpu, monkeypatch):

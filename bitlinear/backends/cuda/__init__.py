@@ -10,11 +10,13 @@ from bitlinear.backends.base import (
     Product,
     RotatedProduct,
     TransposedProduct,
+    Trial,
 )
 from bitlinear.backends.cuda import grouped, input_pass, products, unpacking
 from bitlinear.backends.cuda.decoder import CudaOps
 from bitlinear.backends.cuda.installation import check_device, describe
 from bitlinear.backends.cuda.interface import Device
+from bitlinear.backends.cuda.self_test import of_every_family
 from bitlinear.backends.decoder import Linear
 
 __all__ = [
@@ -25,6 +27,7 @@ __all__ = [
     "prepare_grouped",
     "prepare_rotated",
     "prepare_transposed",
+    "trials",
 ]
 
 
@@ -50,6 +53,10 @@ def prepare_grouped(
 
 def prepare_transposed(problem: Problem, device: torch.device) -> TransposedProduct | None:
     return unpacking.transposed(problem, _gpu(device))
+
+
+def trials(device: torch.device) -> list[Trial]:
+    return of_every_family(_gpu(device))
 
 
 def decoder_ops(

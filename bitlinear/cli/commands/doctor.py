@@ -12,7 +12,7 @@ from importlib import metadata
 import torch
 
 from bitlinear.backends import registry
-from bitlinear.backends.base import BackendChoice, BackendUnavailable
+from bitlinear.backends.base import BackendChoice, BackendUnavailable, Trial
 from bitlinear.benchmark.contenders import RandomWeight
 from bitlinear.benchmark.timing import processor_name
 from bitlinear.benchmark.workloads import LayerFormat, Shape
@@ -167,10 +167,25 @@ def _run_trials(device: torch.device, choice: BackendChoice) -> None:
         weight = RandomWeight(_TRIAL_SHAPE, format, torch.device("cpu"))
         layer = BitLinear(weight.packed.to(device), None, format.activations, choice)
         x = torch.randn(rows, _TRIAL_SHAPE.in_features, dtype=torch.bfloat16)
-        expected = weight.product(x)
-        error = float((layer(x.to(device)).cpu() - expected).norm() / expected.norm())
-        if not error <= TOLERANCES[x.dtype]:
-            raise ArithmeticError(f"{format} with {rows} rows has a relative error of {error:.3g}")
+        _compare(layer(x.to(device)), weight.product(x), f"{format} with {rows} rows")
+    if choice == "fused" and hasattr(backend := registry.fused_backend(device), "trials"):
+        for trial in backend.trials(device):
+            _run_forced(trial, device)
+
+
+def _run_forced(trial: Trial, device: torch.device) -> None:
+    problem, rows = trial.problem, trial.rows
+    weight = RandomWeight(Shape(*problem[:2]), LayerFormat(*problem[2:5]), torch.device("cpu"))
+    packed, x = weight.packed.to(device), torch.randn(rows, problem.in_features).to(problem.dtype)
+    out = torch.full((rows, problem.out_features), torch.nan, dtype=x.dtype, device=device)
+    trial.prepare()(x.to(device), packed.data, packed.scales, None, out, rows)
+    _compare(out, weight.product(x), f"the kernel {trial.family}")
+
+
+def _compare(result: torch.Tensor, expected: torch.Tensor, name: str) -> None:
+    error = float((result.cpu() - expected).norm() / expected.norm())
+    if not error <= TOLERANCES[result.dtype]:
+        raise ArithmeticError(f"{name} has a relative error of {error:.3g}")
 
 
 def _describe(choice: str, report: BackendReport) -> str:

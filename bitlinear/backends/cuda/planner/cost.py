@@ -1,14 +1,13 @@
-"""Rough run times in microseconds, good enough to rank the variants of a call.
+"""Rough run times in microseconds, good enough to rank the variants of a call."""
 
-The constants were fitted to over 15,000 timings of some 30 shapes on an H100, so that the variant
-with the least estimate loses little to the fastest. They describe the kernels, and no particular
-shape.
-"""
+from typing import NamedTuple
 
 import torch
 
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda.interface import Hardware
+from bitlinear.backends.cuda.planner import constants
+from bitlinear.backends.cuda.planner.constants import FITTED, Constants
 from bitlinear.backends.cuda.variants import (
     TILE_K,
     Gemm,
@@ -24,115 +23,140 @@ from bitlinear.packing import ceil_div
 _FITTED_SMS = 132
 
 
-def microseconds(variant: Variant, problem: Problem, rows: int, hardware: Hardware) -> float:
+class _Occupancy(NamedTuple):
+    """Of the busiest SM."""
+
+    stacked: int  # its blocks
+    together: int  # those that run at once
+    waves: float  # their turns
+
+
+def microseconds(
+    variant: Variant, problem: Problem, rows: int, hardware: Hardware, fitted: Constants = FITTED
+) -> float:
     if not isinstance(variant, (GemmSmall, Gemm)):
-        return _unpack_and_matmul(problem, rows, hardware)
-    stacked, together, waves = _occupancy(variant, problem, rows, hardware)
+        return _unpack_and_matmul(problem, rows, hardware, fitted.unpack)
+    occupancy = _occupancy(variant, problem, rows, hardware, fitted.launch)
     if isinstance(variant, GemmSmall):
-        product = _small_gemm(variant, problem, stacked, together, waves)
+        product = _gemm_small(variant, problem, occupancy, fitted.gemm_small)
     elif isinstance(variant, GemmCluster):
-        product = _gemm_cluster(variant, problem, waves)
+        product = _gemm_cluster(variant, problem, occupancy, fitted.gemm_cluster)
     else:
-        product = _gemm(variant, problem, stacked, together, waves)
-    return _input_pass(variant, problem, rows) + product + 0.0402 * variant.split_k
+        product = _gemm(variant, problem, occupancy, fitted.gemm)
+    input_pass = _input_pass(variant, problem, rows, fitted.launch)
+    return input_pass + product + fitted.launch.per_rank * variant.split_k
 
 
 def _occupancy(
-    variant: Tiled, problem: Problem, rows: int, hardware: Hardware
-) -> tuple[int, int, float]:
-    """For the busiest SM: its blocks, those that run at once, and their turns."""
+    variant: Tiled, problem: Problem, rows: int, hardware: Hardware, cost: constants.Launch
+) -> _Occupancy:
     blocks = variant.blocks(problem.out_features, rows)
     stacked = ceil_div(blocks, hardware.num_sms)
     together = min(stacked, variant.resident_blocks)
     # Large clusters cannot use every SM, so they crowd the others.
     crowded = ceil_div(blocks, hardware.max_exclusive_blocks(variant.split_k))
-    extra = 0 if crowded <= stacked else 0.629 if crowded <= variant.resident_blocks else 1.39
-    return stacked, together, (stacked + extra) / together
+    extra = cost.crowded_waves if crowded <= variant.resident_blocks else cost.overflowing_waves
+    return _Occupancy(stacked, together, (stacked + extra * (crowded > stacked)) / together)
 
 
-def _input_pass(variant: Tiled, problem: Problem, rows: int) -> float:
+def _input_pass(variant: Tiled, problem: Problem, rows: int, cost: constants.Launch) -> float:
     values = rows * problem.in_features
     if variant.quantized_input(problem):
-        return 0.905 + 7.01e-7 * values
+        return cost.input_pass + cost.input_pass_per_value * values
     padded = isinstance(variant, Gemm) and problem.in_features % 8
-    return 3.59 + 3.09e-6 * values if padded else 0
+    return cost.padding + cost.padding_per_value * values if padded else 0
 
 
-def _small_gemm(
-    variant: GemmSmall, problem: Problem, stacked: int, together: int, waves: float
+def _gemm_small(
+    variant: GemmSmall, problem: Problem, occupancy: _Occupancy, cost: constants.GemmSmall
 ) -> float:
+    stacked, together, waves = occupancy
     width, k_tiles_at_once = problem.in_features, together * variant.warps_k
-    warps_per_scheduler = ceil_div(together * variant.warps, 4)
+    warps = ceil_div(together * variant.warps, 4) + cost.idle_warps  # on one scheduler
     step = _soft_maximum(
-        (warps_per_scheduler + 0.142) * variant.tiles * _small_tile(variant, problem),
-        0.512 if variant.prefetch_k >= width else 0.571,  # waiting for the next weights
+        warps * variant.tiles * _gemm_small_tile(variant, problem, cost),
+        cost.weights_from_cache if variant.prefetch_k >= width else cost.weights_from_memory,
     )
-    float32 = problem.dtype == torch.float32
+    float32, quantizing = problem.dtype == torch.float32, 0.0
     if variant.quantize_here:
-        quantization = 5.04e-5 * stacked * variant.tokens * width * (1 + float32 + bool(width % 64))
+        values = stacked * variant.tokens * width * (1 + float32 + bool(width % 64))
+        quantizing = cost.quantizing_per_value * values
     else:
-        slowness = 1 + (3.77 * float32 + 1.99 * bool(width % 8)) * (problem.activations == "float")
-        step += 0.0073 * k_tiles_at_once * variant.tokens * slowness  # staging the tokens
-        quantization = 0
+        slower = cost.float32_staging * float32 + cost.unaligned_staging * bool(width % 8)
+        slowness = 1 + slower * (problem.activations == "float")
+        step += cost.staging_per_token * k_tiles_at_once * variant.tokens * slowness
     steps = ceil_div(variant.rank_k(problem), TILE_K * variant.warps_k)
-    first_loads = 0.00217 * k_tiles_at_once * variant.features * problem.bases
-    outputs = 1.59e-4 * stacked * variant.features * variant.tokens + 0.239 * (variant.split_k > 1)
-    return quantization + first_loads + waves * (0.515 + steps * step) + outputs
+    first_loads = cost.first_loads_per_row * k_tiles_at_once * variant.features * problem.bases
+    outputs = cost.per_output * stacked * variant.features * variant.tokens
+    split_k = cost.split_k * (variant.split_k > 1)
+    return quantizing + first_loads + waves * (cost.per_wave + steps * step) + outputs + split_k
 
 
-def _small_tile(variant: GemmSmall, problem: Problem) -> float:
+def _gemm_small_tile(variant: GemmSmall, problem: Problem, cost: constants.GemmSmall) -> float:
     """The time for which a K tile of 16 features keeps a scheduler busy."""
-    scaled = not scale_comes_last(problem)
-    narrow_loads = 0.0425 * problem.bases * bool(problem.in_features % 64)
+    scaled, bases = not scale_comes_last(problem), problem.bases
+    narrow_loads = cost.narrow_loads_per_base * bases * bool(problem.in_features % 64)
     if problem.activations == "int8":
-        return 0.122 + 0.136 * problem.bases * scaled + narrow_loads
+        return cost.int8 + cost.int8_scaling_per_base * bases * scaled + narrow_loads
     if multiplies_float32(problem):
-        products = ceil_div(variant.tokens, 8) * (0.122 + 0.108 * problem.bases)
-        return products + (0.0767 + 0.163 * (problem.groups > 1)) * problem.bases + narrow_loads
-    return 0.184 * problem.bases + 0.0624 * scaled + narrow_loads
+        products = cost.float32_products + cost.float32_products_per_base * bases
+        per_base = cost.float32_per_base + cost.float32_groups_per_base * (problem.groups > 1)
+        return ceil_div(variant.tokens, 8) * products + per_base * bases + narrow_loads
+    return cost.sixteen_bit_per_base * bases + cost.sixteen_bit_scaling * scaled + narrow_loads
 
 
-def _gemm(variant: Gemm, problem: Problem, stacked: int, together: int, waves: float) -> float:
-    k_tiles = variant.rank_k(problem) / TILE_K
-    first_loads = 0.0151 * problem.bases * together * variant.warps
+def _gemm(variant: Gemm, problem: Problem, occupancy: _Occupancy, cost: constants.Gemm) -> float:
+    stacked, together, waves = occupancy
+    k_tiles = variant.rank_k(problem) / TILE_K * _gemm_k_tile(variant, problem, together, cost)
+    first_loads = cost.first_loads_per_warp * problem.bases * together * variant.warps
     outputs = stacked * variant.tokens * variant.features
-    total = 0.714 + waves * (first_loads + k_tiles * _gemm_k_tile(variant, problem, together))
+    total = cost.start + waves * (first_loads + k_tiles) + cost.per_output * outputs
     if variant.split_k > 1:
-        total += 0.509 + 1.39e-4 * outputs * (1 - 1 / variant.split_k)
-    return total + 7.01e-5 * outputs
+        total += cost.split_k + cost.per_output_sent * outputs * (1 - 1 / variant.split_k)
+    return total
 
 
-def _gemm_k_tile(variant: Gemm, problem: Problem, together: int) -> float:
-    """The time in which `together` blocks on one SM each get through 256 inputs."""
-    integer = variant.operand(problem) == torch.int8
-    scaled = not scale_comes_last(problem)
-    dequantizing = 0.116 if integer else 0.249 * problem.bases + 0.0366 * scaled
-    size = variant.tokens / (256 if integer else 128)
-    warps_per_scheduler = together * variant.warps / 4
-    split_cache_lines = 0.173 * problem.bases * bool(problem.in_features % 512)
-    busiest = _soft_maximum(
-        0.466 * size * warps_per_scheduler,  # the tensor cores
-        (dequantizing + 0.108 * size) * (warps_per_scheduler + 0.601),  # issuing instructions
-        (0.316 if variant.prefetch_k else 0.472) + split_cache_lines,  # waiting for weights
+def _gemm_k_tile(variant: Gemm, problem: Problem, together: int, cost: constants.Gemm) -> float:
+    """The time in which `together` blocks on one SM each get through a K tile."""
+    integer, width = variant.operand(problem) == torch.int8, problem.in_features
+    scaling = cost.scaling * (not scale_comes_last(problem))
+    dequantizing = (
+        cost.int8_dequantizing if integer else cost.dequantizing_per_base * problem.bases + scaling
     )
-    loading_tokens = size * (0.621 if problem.in_features % 64 else 0.16)
-    return busiest + together * (0.0545 + loading_tokens)
+    size = variant.tokens / (256 if integer else 128)
+    warps = together * variant.warps / 4  # on one scheduler
+    weights = cost.weights_from_cache if variant.prefetch_k else cost.weights_from_memory
+    busiest = _soft_maximum(
+        cost.tensor_cores * size * warps,
+        (dequantizing + cost.issuing_wgmmas * size) * (warps + cost.idle_warps),
+        weights + cost.split_cache_lines_per_base * problem.bases * bool(width % 512),
+    )
+    loading = cost.loading_unaligned_tokens if width % 64 else cost.loading_tokens
+    return busiest + together * (cost.per_block + loading * size)
 
 
-def _gemm_cluster(variant: GemmCluster, problem: Problem, waves: float) -> float:
+def _gemm_cluster(
+    variant: GemmCluster, problem: Problem, occupancy: _Occupancy, cost: constants.GemmCluster
+) -> float:
     size = variant.tokens / 128
-    k_tile = 0.794 + 0.199 * problem.bases + size * (1.07 if problem.in_features % 64 else 0.721)
-    return 1.72 + waves * (1.34 * size + k_tile * ceil_div(problem.in_features, TILE_K // 2) / 2)
+    tokens = cost.unaligned_tokens if problem.in_features % 64 else cost.tokens
+    k_tile = cost.k_tile + cost.per_base * problem.bases + tokens * size
+    k_tiles = ceil_div(problem.in_features, TILE_K // 2) / 2
+    return cost.start + occupancy.waves * (cost.outputs * size + k_tile * k_tiles)
 
 
-def _unpack_and_matmul(problem: Problem, rows: int, hardware: Hardware) -> float:
+def _unpack_and_matmul(
+    problem: Problem, rows: int, hardware: Hardware, cost: constants.Unpack
+) -> float:
+    width = problem.in_features
     if multiplies_float32(problem):  # torch leaves TF32 off by default
-        launches, per_feature = 10.0, problem.in_features * (3.38e-6 + 3.98e-8 * rows)
+        launches = cost.float32_launches
+        per_feature = width * (cost.float32_per_weight + cost.float32_per_product * rows)
     else:
-        launches, per_row = 5.3, 2.41e-9 if problem.in_features % 512 else 2.25e-9
-        per_feature = problem.in_features * (1.05e-6 + per_row * rows) + 2.12e-7 * rows
-    slowness = _FITTED_SMS / hardware.num_sms
-    return launches + slowness * problem.out_features * per_feature
+        launches = cost.launches
+        per_product = cost.per_unaligned_product if width % 512 else cost.per_product
+        per_feature = width * (cost.per_weight + per_product * rows) + cost.per_output * rows
+    return launches + _FITTED_SMS / hardware.num_sms * problem.out_features * per_feature
 
 
 def _soft_maximum(*limits: float) -> float:

@@ -78,6 +78,8 @@ def _small_gemm(
 
     # Float32 multiplies each base apart, and spills if more than eight warps share the registers.
     eight_warps = multiplies_float32(problem) and problem.bases > 1
+    if eight_warps and hardware.capability >= (10, 0):  # and there with more than eight tokens
+        tokens = min(tokens, 8)
     most_tiles = 8 if eight_warps or problem.bases == 2 else 16
     all_tiles = ceil_div(problem.out_features, 16)
     block_tiles = _even_share(ceil_div(all_tiles, clusters), most_tiles)
@@ -103,7 +105,8 @@ def _small_gemm(
     most_k = max(most_warps // warps_n, 1)
     rank_k_tiles = ceil_div(k_tiles, split_k)
     warps_k = min(_power_of_two(k_tiles), most_k) if here else _even_share(rank_k_tiles, most_k)
-    fits_128_registers = sixteen_bit and problem.bases <= (2 if problem.in_features % 64 else 3)
+    lean = problem.in_features % 64 == 0 and hardware.capability < (10, 0)
+    fits_128_registers = sixteen_bit and problem.bases <= (3 if lean else 2)
     variant = GemmSmall(
         features=16 * tiles * warps_n,
         tokens=tokens,

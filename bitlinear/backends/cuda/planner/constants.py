@@ -1,0 +1,93 @@
+"""The constants of `cost.py`, which scripts/fit_cost.py fits to timings on an H100.
+
+They are in microseconds unless noted, and describe the kernels, not any particular shape.
+"""
+
+from typing import NamedTuple
+
+
+class Launch(NamedTuple):
+    per_rank: float = 0.0402
+    crowded_waves: float = 0.629  # extra, where clusters share SMs
+    overflowing_waves: float = 1.39  # extra, where some clusters must wait
+    input_pass: float = 0.905
+    input_pass_per_value: float = 7.01e-7
+    padding: float = 3.59
+    padding_per_value: float = 3.09e-6
+
+
+class GemmSmall(NamedTuple):
+    per_wave: float = 0.515
+    idle_warps: float = 0.142  # that a scheduler's stalls are worth
+    weights_from_cache: float = 0.512
+    weights_from_memory: float = 0.571
+    quantizing_per_value: float = 5.04e-5
+    staging_per_token: float = 0.0073
+    float32_staging: float = 3.77  # times as slow again
+    unaligned_staging: float = 1.99  # likewise
+    first_loads_per_row: float = 0.00217
+    per_output: float = 1.59e-4
+    split_k: float = 0.239
+    # The rest are for one K tile of 16 features.
+    narrow_loads_per_base: float = 0.0425
+    int8: float = 0.122
+    int8_scaling_per_base: float = 0.136
+    float32_products: float = 0.122
+    float32_products_per_base: float = 0.108
+    float32_per_base: float = 0.0767
+    float32_groups_per_base: float = 0.163
+    sixteen_bit_per_base: float = 0.184
+    sixteen_bit_scaling: float = 0.0624
+
+
+class Gemm(NamedTuple):
+    start: float = 0.714
+    first_loads_per_warp: float = 0.0151
+    per_output: float = 7.01e-5
+    split_k: float = 0.509
+    per_output_sent: float = 1.39e-4
+    # The rest are for one K tile, and for 64 KiB of tokens where they grow with those.
+    int8_dequantizing: float = 0.116
+    dequantizing_per_base: float = 0.249
+    scaling: float = 0.0366
+    tensor_cores: float = 0.466
+    issuing_wgmmas: float = 0.108
+    idle_warps: float = 0.601  # that a scheduler's stalls are worth
+    weights_from_cache: float = 0.316
+    weights_from_memory: float = 0.472
+    split_cache_lines_per_base: float = 0.173
+    per_block: float = 0.0545
+    loading_tokens: float = 0.16
+    loading_unaligned_tokens: float = 0.621
+
+
+class GemmCluster(NamedTuple):
+    start: float = 1.72
+    outputs: float = 1.34  # of 128 tokens
+    # The rest are for one K tile.
+    k_tile: float = 0.794
+    per_base: float = 0.199
+    tokens: float = 0.721
+    unaligned_tokens: float = 1.07
+
+
+class Unpack(NamedTuple):
+    launches: float = 5.3
+    per_weight: float = 1.05e-6
+    per_product: float = 2.25e-9
+    per_unaligned_product: float = 2.41e-9
+    per_output: float = 2.12e-7
+    float32_launches: float = 10.0
+    float32_per_weight: float = 3.38e-6
+    float32_per_product: float = 3.98e-8
+
+
+class Constants(NamedTuple):
+    launch: Launch = Launch()
+    gemm_small: GemmSmall = GemmSmall()
+    gemm: Gemm = Gemm()
+    gemm_cluster: GemmCluster = GemmCluster()
+    unpack: Unpack = Unpack()
+
+
+FITTED = Constants()

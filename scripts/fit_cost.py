@@ -1,0 +1,116 @@
+"""Fit the planner's constants to the timings that sweep_kernels.py wrote.
+
+    python scripts/sweep_kernels.py --json times.jsonl      # on a Hopper GPU
+    python scripts/fit_cost.py times.jsonl --write          # anywhere
+
+A constant that the timings say nothing about keeps its value.
+"""
+
+import argparse
+import itertools
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from sweep_kernels import problem_of, summary
+
+from bitlinear.backends.base import Problem
+from bitlinear.backends.cuda import variants
+from bitlinear.backends.cuda.interface import Hardware
+from bitlinear.backends.cuda.planner import constants, cost
+from bitlinear.backends.cuda.planner.constants import FITTED, Constants
+
+# Only the differences between the variants of a call decide, so they count this much more.
+RANKING_WEIGHT = 3.0
+# The pull of each constant toward its present value, against the errors of the timings.
+INERTIA = 0.15
+STEPS = 8
+
+
+class Call(NamedTuple):
+    problem: Problem
+    rows: int
+    hardware: Hardware
+    times: dict[variants.Variant, float]
+
+    def estimates(self, fitted: Constants) -> list[float]:
+        return [cost.microseconds(each, *self[:3], fitted) for each in self.times]
+
+
+def read_calls(path: Path) -> list[Call]:
+    calls = []
+    for record in map(json.loads, path.read_text().splitlines()):
+        timed = {
+            getattr(variants, each["class"])(**each["settings"]): each["microseconds"]
+            for each in record["variants"]
+            if "Gemv" not in each["class"]  # rules choose those
+        }
+        capability, *sizes = record["hardware"]
+        problem = problem_of(record["shape"], record["format"], record["dtype"])
+        calls.append(Call(problem, record["rows"], Hardware(tuple(capability), *sizes), timed))
+    return calls
+
+
+def fit(calls: list[Call], start: Constants = FITTED) -> Constants:
+    measured = [np.log(list(call.times.values())) for call in calls]
+
+    def scaled(logs: Any) -> Constants:
+        factors = iter(np.exp(logs).tolist())
+        return Constants(*(old._make(value * next(factors) for value in old) for old in start))
+
+    def residuals(logs: Any) -> Any:
+        fitted, parts = scaled(logs), [INERTIA * logs]
+        for call, times in zip(calls, measured, strict=True):
+            errors = np.log(call.estimates(fitted)) - times
+            weights = np.exp(2 * (times.min() - times))  # hopeless variants matter little
+            common = np.average(errors, weights=weights)
+            parts += [[common], RANKING_WEIGHT * weights * (errors - common)]
+        return np.concatenate(parts)
+
+    # Gauss-Newton on the logarithms, which keeps the constants positive.
+    logs = np.zeros(sum(map(len, start)))
+    for _ in range(STEPS):
+        errors, nudge = residuals(logs), 1e-4
+        slopes = [(residuals(logs + step) - errors) / nudge for step in nudge * np.eye(len(logs))]
+        step = np.linalg.lstsq(np.transpose(slopes), -errors, rcond=None)[0].clip(-1, 1)
+        tries = [logs + share * step for share in (0, 0.25, 0.5, 1)]
+        logs = min(tries, key=lambda each: np.square(residuals(each)).sum())
+    return scaled(logs)
+
+
+def gaps(calls: list[Call], fitted: Constants) -> list[float]:
+    """The time of the variant with the least estimate, over that of the fastest."""
+    chosen = (np.argmin(call.estimates(fitted)) for call in calls)
+    times = (list(call.times.values()) for call in calls)
+    return [each[index] / min(each) for each, index in zip(times, chosen, strict=True)]
+
+
+def with_values(source: str, fitted: Constants) -> str:
+    """The text of constants.py, which lists them in the order of the records."""
+    values = itertools.chain(*fitted)
+    return re.sub(r"(?<=: float = )\S+", lambda _: repr(float(f"{next(values):.3g}")), source)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("sweeps", nargs="+", type=Path)
+    parser.add_argument("--write", action="store_true", help="replace the values in constants.py")
+    args = parser.parse_args()
+    calls = [call for path in args.sweeps for call in read_calls(path)]
+    fitted = fit(calls)
+    print("before:", summary("the best variant", gaps(calls, FITTED)))
+    print("after: ", summary("the best variant", gaps(calls, fitted)))
+    path = Path(constants.__file__)
+    source = with_values(path.read_text(), fitted)
+    if args.write:
+        path.write_text(source)
+    else:
+        print(source)
+
+
+if __name__ == "__main__":
+    main()
