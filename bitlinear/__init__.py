@@ -7,6 +7,8 @@ from bitlinear.checkpoints.hf.registration import register_with_transformers
 from bitlinear.crosscheck import debug
 from bitlinear.decoding import SlowGenerationWarning, generate
 from bitlinear.fitting import pack
+from bitlinear.integrations.diffusers import register_with_diffusers
+from bitlinear.integrations.sentence_transformers import register_with_sentence_transformers
 from bitlinear.layer import BitLinear
 from bitlinear.packing import PackedTensor
 from bitlinear.pooling import embed
@@ -50,3 +52,5 @@ def __getattr__(name: str) -> Any:
 
 
 register_with_transformers()
+register_with_diffusers()
+register_with_sentence_transformers()

@@ -1,5 +1,7 @@
 """Acting once another library is imported, without importing it for those who don't use it."""
 
+import functools
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from importlib.abc import MetaPathFinder
@@ -18,6 +20,18 @@ def when_imported(name: str, callback: Callable[[], None]) -> None:
     if not _callbacks:
         sys.meta_path.insert(0, _Watcher())
     _callbacks.setdefault(name, []).append(callback)
+
+
+def wrap_method(owner: type, method: Callable[..., Any]) -> None:
+    """Put `method(self, original, ...)` in the place of the method or classmethod of its name."""
+    found = inspect.getattr_static(owner, method.__name__)
+    original = found.__func__ if isinstance(found, classmethod) else found
+
+    @functools.wraps(original)
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return method(self, original, *args, **kwargs)
+
+    setattr(owner, method.__name__, wrapped if found is original else classmethod(wrapped))
 
 
 class _Watcher(MetaPathFinder):

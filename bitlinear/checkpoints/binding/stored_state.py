@@ -109,6 +109,17 @@ def stored_state(
     return naming.restore(floats) | tensors, manifest
 
 
+def apart(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """For safetensors' own writer, which refuses tensors that share memory."""
+    firsts: dict[object, str] = {}
+    return {
+        key: t
+        if firsts.setdefault((t.device, t.untyped_storage().data_ptr()), key) == key
+        else t.clone()
+        for key, t in tensors.items()
+    }
+
+
 def check_is_storable(model: nn.Module) -> None:
     layers = packed_layers(model)
     if isinstance(model, PackedModule):

@@ -5,13 +5,13 @@ and then nothing tells the model around it. For a float model they do what they 
 """
 
 import copy
-import functools
 import importlib
 from collections.abc import Callable
 from typing import Any
 
 from bitlinear.checkpoints.binding.stored_state import check_is_storable, packed_layers
 from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, Manifest
+from bitlinear.import_hooks import wrap_method
 from bitlinear.packed_module import PackedModule
 
 QUANTIZER = "bitlinear.checkpoints.hf.quantizer"
@@ -19,7 +19,7 @@ QUANTIZER = "bitlinear.checkpoints.hf.quantizer"
 
 def extend(base: Any) -> None:
     for method in (save_pretrained, num_parameters, get_memory_footprint):
-        setattr(base, method.__name__, _wrapping(getattr(base, method.__name__), method))
+        wrap_method(base, method)
 
 
 def enable_save_pretrained(model: Any, manifest: Manifest | None = None) -> None:
@@ -69,14 +69,6 @@ def get_memory_footprint(
     """Codes and scales are buffers to torch, but they are the weights."""
     weights = [] if return_buffers else _matrices(model)
     return original(model, return_buffers) + sum(layer.packed.nbytes for layer in weights)
-
-
-def _wrapping(original: Callable[..., Any], method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(original)
-    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return method(self, original, *args, **kwargs)
-
-    return wrapped
 
 
 def _matrices(model: Any) -> list[PackedModule]:

@@ -20,7 +20,7 @@ from bitlinear.checkpoints.binding.filling import load_transform
 from bitlinear.checkpoints.binding.naming import Naming
 from bitlinear.checkpoints.binding.skeleton import planned_dtypes
 from bitlinear.checkpoints.readers import native
-from bitlinear.checkpoints.storage.files import file_version, open_safetensors
+from bitlinear.checkpoints.storage.files import file_version
 from bitlinear.checkpoints.storage.manifest import TRANSFORM, Manifest, about, transform_tensors
 from bitlinear.checkpoints.storage.stored import StoredTensor
 from bitlinear.offloading import offloading_hooks
@@ -145,7 +145,7 @@ class LoadPacked(Loading):
             raise ValueError("a packed model loads from its folder, not from a state_dict")
         super().__init__(model)
         self._versions = {file: file_version(file) for file in files}
-        stored = {key: t for file in files for key, t in open_safetensors(file).items()}
+        stored = native.open_files(files)
         tensors = native.with_shared(stored, manifest)
         naming = Naming(model)
         provided = naming.translate(native.read({}, manifest, stored).tensors)[0]

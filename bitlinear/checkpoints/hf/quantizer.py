@@ -11,7 +11,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from bitlinear.backends.base import Activations
-from bitlinear.checkpoints.binding.stored_state import packed_layers
+from bitlinear.checkpoints.binding.stored_state import apart, packed_layers
 from bitlinear.checkpoints.hf.pack_on_load import PackOnLoad
 from bitlinear.checkpoints.hf.pretrained import LoadPacked
 from bitlinear.checkpoints.saving import checked_state
@@ -146,23 +146,12 @@ class BitLinearQuantizer(HfQuantizer):
         model.config.quantization_config = self.quantization_config
         # The tensors have their names on disk already, and transformers must not rearrange codes.
         model._weight_conversions = []
-        return _apart(tensors), {}
+        return apart(tensors), {}
 
 
 def describe(model: Any, manifest: Manifest | None = None) -> BitLinearConfig:
     records = {name: layer.record() for name, layer in packed_layers(model).items()}
     return BitLinearConfig._describing(manifest or Manifest(records))
-
-
-def _apart(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """transformers refuses, or drops, tensors that share memory."""
-    firsts: dict[object, str] = {}
-    return {
-        key: t
-        if firsts.setdefault((t.device, t.untyped_storage().data_ptr()), key) == key
-        else t.clone()
-        for key, t in tensors.items()
-    }
 
 
 def _check_is_plain(files: list[Path]) -> None:

@@ -1,11 +1,14 @@
 """Our own format."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from bitlinear.checkpoints.storage.files import open_safetensors
 from bitlinear.checkpoints.storage.manifest import Manifest, about
 from bitlinear.checkpoints.storage.stored import Checkpoint, StoredLayer, StoredTensor
 from bitlinear.int8 import Int8Tensor, Matrix
@@ -38,6 +41,11 @@ def read(config: dict[str, Any], manifest: Manifest, stored: dict[str, StoredTen
             raise ValueError(f"{key} holds codes, but quantization_config has no such layer")
     format = f"bitlinear, version {manifest.version}"
     return Checkpoint(format, config, tensors, layers, manifest=manifest)
+
+
+def open_files(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+    """The tensors of the files that another library has found."""
+    return {key: tensor for path in paths for key, tensor in open_safetensors(path).items()}
 
 
 def with_shared(stored: dict[str, StoredTensor], manifest: Manifest) -> dict[str, StoredTensor]:
