@@ -62,6 +62,31 @@ def test_options_and_report(source, tmp_path, capsys):
     assert "Fitted, with some loss" in printed.out and "Packing: 100%" in printed.err
 
 
+def test_the_summary_is_short_and_leads_on(tmp_path, capsys):
+    tiny_model(num_hidden_layers=8).save_pretrained(tmp_path / "my model")
+    assert command("pack", tmp_path / "my model", tmp_path / "out") == 0
+    printed = capsys.readouterr().out
+    assert len(printed.splitlines()) < 15 and "--rotate --calibration FILE" in printed
+    assert f"bitlinear compare '{tmp_path / 'my model'}'" in printed
+    assert command("pack", tmp_path / "out", tmp_path / "again", "--layers", "--rotate") == 0
+    printed = capsys.readouterr()
+    assert printed.out.count("_proj ") == 56 and "--calibration" not in printed.out
+    assert "nothing was rotated" in printed.err
+
+
+def test_a_later_layer_option_changes_only_what_it_names(source, tmp_path):
+    options = ["--layer=mlp=2", "--layer=down_proj=4", "--layer=mlp=:128"]
+    report = report_of("pack", source, tmp_path / "out", *options, tmp_path=tmp_path)
+    formats = [(layer["bases"], layer["group_size"]) for layer in report["converted"][-2:]]
+    assert formats == [(2, 128), (4, 128)]
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit):
+        command("--version")
+    assert capsys.readouterr().out == f"bitlinear {bitlinear.__version__}\n"
+
+
 def test_fitting_on_a_device(source, tmp_path, device):
     report = report_of("pack", source, tmp_path / "out", "--device", device, tmp_path=tmp_path)
     original, loaded = load_file(source / "model.safetensors"), bitlinear.load(tmp_path / "out")

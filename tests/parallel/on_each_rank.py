@@ -205,6 +205,9 @@ SOURCES = {
     "odd heads": lambda path: saved(path, "Mistral", num_key_value_heads=1),
     "odd groups": lambda path: saved(path, "Qwen2", intermediate_size=576),
     "float layers": lambda path: saved(path, packing={"skip": ["0.mlp", "1.self_attn.k_proj"]}),
+    "rotated, int8 ends": lambda path: saved(
+        path, packing={"rotate": True, "embeddings": "int8"}, tie_word_embeddings=True
+    ),
     "bitnet": lambda path: write_bitnet(path, tiny_model("BitNet", **SIZES)),
     "inner norms": lambda path: write_bitnet(path, tiny_model(**SIZES), use_rms_norm=True),
     "gguf": lambda path: write_gguf(

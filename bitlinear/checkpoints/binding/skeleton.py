@@ -1,9 +1,11 @@
 """The transformers model that a checkpoint's config describes, with no values in it."""
 
 import copy
+import gc
 import inspect
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -25,6 +27,19 @@ class UnknownArchitecture(ValueError):
     """The checkpoint does not name a model that transformers has."""
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Importing a model's code makes so many objects that collecting is a quarter of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collections()
 def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
     """The model on the meta device. Only classes that this process already has are used."""
     model_class, config_class = _classes(checkpoint)
