@@ -4,7 +4,7 @@ A field's meaning never changes, and one that format version 1 lacks is left out
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal, Self, get_args
 
 import torch
@@ -72,7 +72,7 @@ class LayerRecord:
         return record
 
     def to_json(self) -> dict[str, Any]:
-        fields = {**vars(self), "shape": list(self.shape)}
+        fields = {**asdict(self), "shape": list(self.shape)}
         unset = {name for name, default in _OPTIONAL_FIELDS.items() if fields[name] == default}
         return {name: value for name, value in fields.items() if name not in unset}
 
