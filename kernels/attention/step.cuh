@@ -6,6 +6,7 @@
 // Every sum has a fixed order.
 #pragma once
 #include "attention/step_warp.cuh"
+#include "decoder/exchange.cuh"
 
 // Four columns of a softmax-weighted sum over some positions, whose weights are exp2(score - top).
 struct PartialFour {
@@ -62,7 +63,7 @@ struct AttentionStep {
     Floats sums[kParts][kCells + 1];     // padded against bank conflicts
     Floats softmax[kParts][kHeads | 1];  // the top and the weight
     alignas(16) Value heads[kHeads + 2][kSize + 64 / sizeof(Value)];  // queries, key, value
-    u64 barrier;
+    ClusterExchange<kRanks> exchange;
     bool is_last;
   };
   // In global memory, for each head group and rank.
@@ -105,16 +106,8 @@ struct AttentionStep {
                           : operands.new_kv(role(turn) == kValue, sequence, first_head / kSharing);
       pin(sources[turn]);
     }
-    if constexpr (kRanks > 1) {
-      if (threadIdx.x == 0) {
-        init_barrier(&shared.barrier, 1);
-        arrive_expecting(&shared.barrier, kParts * (kCells + kHeads) * sizeof(Floats));
-        publish_barriers();
-      }
-      __syncthreads();
-      arrive_in_cluster();
-      wait_for_cluster();
-    }
+    prefetch_next(operands.cache);
+    shared.exchange.open(kParts * (kCells + kHeads));
   }
 
   DEVICE bool idle() const { return split >= splits; }
@@ -176,7 +169,8 @@ struct AttentionStep {
 #pragma unroll
     for (int turn = 0; turn < kNewTurns; turn++) {
       if (!Prologue::used() || new_head(turn) >= kHeads + 2) continue;
-      store_floats(shared.heads[new_head(turn)] + Prologue::first(), heads[turn]);
+      store_floats(shared.heads[new_head(turn)] + Prologue::first(),
+                   role(turn) == kQuery ? Warp::as_query(heads[turn]) : heads[turn]);
       Value* cached = (role(turn) == kKey ? keys : values) + u64(position) * kSize;
       if (appends && role(turn) != kQuery) store_floats(cached + Prologue::first(), heads[turn]);
     }
@@ -194,17 +188,14 @@ struct AttentionStep {
       if constexpr (!kAhead) load_values(start);
       if (last < kTilePositions) warp.insert_value(shared.heads[kHeads + 1], last);
       warp.add_values();
-      if (kAhead && next <= position) load_values(next);
+      if (next > position) break;
+      if constexpr (kAhead) load_values(next);
       prefetch_tile(next + stride());
     }
   }
 
   DEVICE void send_to_owners() {
     const int part = rank * kWarps + threadIdx.x / 32;
-    auto send = [&](int owner, Floats& place, const Floats& four) {
-      if constexpr (kRanks > 1) send_to_rank(owner, &place, four, &shared.barrier);
-      else place = four;
-    };
 #pragma unroll
     for (int odd = 0; odd < 2; odd++) {
       const int head = lane_column() + odd;
@@ -212,18 +203,17 @@ struct AttentionStep {
       Floats* cells = shared.sums[part] + head * kHeadCells + lane_row() / kRanks * 2;
 #pragma unroll
       for (int i = 0; i < Warp::kPadded / 32; i++)
-        send(lane_row() % kRanks, cells[i / 2 * (16 / kRanks) + i % 2],
-             warp.four_sums(odd, i / 2, i % 2));
+        shared.exchange.send(lane_row() % kRanks, cells[i / 2 * (16 / kRanks) + i % 2],
+                             warp.four_sums(odd, i / 2, i % 2));
     }
     const Floats softmax = {warp.top, lane_sum<4>(warp.weight)};
 #pragma unroll
     for (int first = 0; first < kRanks; first += 4) {
       const int owner = first + threadIdx.x % 4;
       if (lane_row() < kHeads && owner < kRanks)
-        send(owner, shared.softmax[part][lane_row()], softmax);
+        shared.exchange.send(owner, shared.softmax[part][lane_row()], softmax);
     }
-    if constexpr (kRanks > 1) wait_for_phase(&shared.barrier, 0);
-    else __syncthreads();
+    shared.exchange.wait();
   }
 
   // Teams past the last cell repeat it, and write nothing.

@@ -80,25 +80,32 @@ struct StepWarp {
       if (position_of(i) == row) load_row(values[i], value, 8 * lane_row());
   }
 
+  // The order in which `score` wants eight values of a query: that of a fragment whose upper rows
+  // have the first four, and whose lower rows, which no head needs, have the others.
+  static DEVICE Vector<float, 8> as_query(const Vector<float, 8>& q) {
+    return {q[0], q[1], q[4], q[5], q[2], q[3], q[6], q[7]};
+  }
+
   // One step of the online softmax, over the tile's rows up to `last`. `query` is that of head g.
   DEVICE void score(const Value* query, float factor, int last) {
-    float scores[2][4] = {};
+    float upper[2][4] = {}, lower[2][4] = {};
 #pragma unroll
     for (int piece = 0; piece < kPadded / 32; piece++) {
       Octet<Value> own = {};
       const int column = 32 * piece + 4 * lane_column();
       if (kSize == kPadded || column < kSize) own = at<Octet<Value>>(query + column);
+      const Fragment<Value> both = {own.pair(0), own.pair(1), own.pair(2), own.pair(3)};
 #pragma unroll
-      for (int pair = 0; pair < 4; pair += 2)
-#pragma unroll
-        for (int i = 0; i < 2; i++)
-          multiply_add<Value>(scores[i], {own.pair(pair), {}, own.pair(pair + 1), {}},
-                              keys[i][piece].pair(pair), keys[i][piece].pair(pair + 1));
+      for (int i = 0; i < 2; i++) {
+        multiply_add(upper[i], both, keys[i][piece].pair(0), keys[i][piece].pair(1));
+        multiply_add(lower[i], both, keys[i][piece].pair(2), keys[i][piece].pair(3));
+      }
     }
     float higher = top;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
-      shares[i] = position_of(i) <= last ? scores[i / 2][i % 2] * factor : 2 * kNoScore;
+      const float dot = upper[i / 2][i % 2] + lower[i / 2][2 + i % 2];
+      shares[i] = position_of(i) <= last ? dot * factor : 2 * kNoScore;
       higher = fmaxf(higher, shares[i]);
     }
     higher = lane_max<4>(higher);

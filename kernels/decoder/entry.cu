@@ -4,7 +4,7 @@
 // what was complete before this step began.
 static_assert(sizeof(Body::Shared) <= Config::kSharedBytes);
 
-extern "C" __global__ void CLUSTER __launch_bounds__(Config::kThreads, 1)
+extern "C" __global__ void CLUSTER __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
     ENTRY(const __grid_constant__ Body::Operands operands) {
   Body body(operands, at<Body::Shared>(shared_memory()), blockIdx.x);
   if (body.idle()) return;

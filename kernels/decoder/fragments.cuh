@@ -37,13 +37,18 @@ using Fragment = Vector<Pair<T>, 4>;
 // sums[16 x 8] += a * b[16 x 8]
 template <class T>
 DEVICE void multiply_add(float* sums, const Fragment<T>& a, Pair<T> upper, Pair<T> lower) {
+  // Tensor cores truncate their sums, a bias that float32 would show over a long context.
+  constexpr bool kApart = kSame<T, float>;
+  float product[4] = {};
 #pragma unroll
   for (int order = Pair<T>::kParts - 1; order >= 0; order--)
 #pragma unroll
     for (int i = 0; i <= order; i++)
-      mma<typename Pair<T>::Part>(sums,
+      mma<typename Pair<T>::Part>(kApart ? product : sums,
                                   {a[0].parts[i], a[1].parts[i], a[2].parts[i], a[3].parts[i]},
                                   upper.parts[order - i], lower.parts[order - i]);
+#pragma unroll
+  for (int i = 0; i < 4 * kApart; i++) sums[i] += product[i];
 }
 
 // The accumulators of a 16 x 16 block.
@@ -127,4 +132,4 @@ DEVICE float lane_max(float value) {
   return value;
 }
 
-DEVICE float sigmoid(float value) { return __fdividef(1.f, 1.f + __expf(-value)); }
+DEVICE float sigmoid(float value) { return __fdividef(1.f, 1.f + fast_exp2(-kLog2E * value)); }

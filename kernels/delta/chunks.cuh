@@ -92,7 +92,7 @@ struct DeltaChunks {
     const int beyond = greater(index - 2 * kKeySize, 0), sharer = beyond / C::kValueSize;
     const int head = key_head * kSharing + sharer, channel = index - sharer * C::kValueSize;
     const int column = Operands::column(head, channel);
-    const DeltaState<C>& state = (*operands.states)[sequence * C::kValueHeads + head];
+    const DeltaState<C>& state = operands.record->states[sequence * C::kValueHeads + head];
     Vector<float, 2> inputs[kTaps - 1 + kChunk] = {};
     const Value* first = operands.qkv + row(0) * Operands::kWidth + column;
 #pragma unroll

@@ -44,7 +44,7 @@ struct DeltaScan {
       store_floats(operands.out + offset(token) + norm_column(), Vector<float, 8>{});
     if (tokens == 0) return;
 
-    State& state = (*operands.states)[sequence * C::kValueHeads + head];
+    State& state = operands.record->states[sequence * C::kValueHeads + head];
     const bool continues = operands.starts[sequence] > 0;
 #pragma unroll
     for (int chunk = 0; chunk < C::kStages - 1; chunk++) load_stage(chunk);

@@ -25,6 +25,12 @@ struct alignas(16) DeltaState {
   float decay;
 };
 
+// Lies in device memory, so that the states can move under a captured graph.
+template <class C>
+struct DeltaRecord {
+  DeltaState<C>* states;  // [sequences][kValueHeads]
+};
+
 template <class C>
 struct DeltaOperands {
   using Value = typename C::Value;
@@ -36,8 +42,7 @@ struct DeltaOperands {
   const Value *qkv, *z;  // [rows][kWidth] and [rows][kValueWidth]
   const Value *b, *a;    // [rows][kValueHeads]
   Value* out;            // like z
-  // [sequences][kValueHeads], through device memory so that it can move under a captured graph
-  DeltaState<C>* const* states;
+  const DeltaRecord<C>* record;
   const long long *starts, *lengths;  // of each sequence's part of a prompt
   void* scratch;
   const typename C::Tap* taps;  // [kWidth][kTaps], the newest last

@@ -10,6 +10,7 @@ from test_mixers import attention_spec, delta_spec
 
 from bitlinear.backends.cuda import compiler
 from bitlinear.backends.cuda.decoder.attention import CudaAttention
+from bitlinear.backends.cuda.decoder.body import MixerMemory
 from bitlinear.backends.cuda.decoder.delta import CudaDeltaNet
 from bitlinear.backends.cuda.decoder.sampling import CudaSampler
 from bitlinear.backends.cuda.interface import KNOWN_HARDWARE
@@ -23,8 +24,9 @@ def test_mixers_and_sampler_compile_without_spills_at_the_largest_heads(hardware
     kernels = set()
     gpu = SimpleNamespace(hardware=hardware, load=lambda kernel: kernels.add(kernel) or Mock())
     sequences = Sequences(*torch.zeros(2, 1, dtype=torch.int64))
-    CudaAttention(attention_spec("cpu", BFLOAT, 24, 4, 256, 64, True)[0], sequences, BFLOAT, gpu)
-    CudaDeltaNet(delta_spec("cpu", BFLOAT, 16, 48, 128, 128)[0], sequences, BFLOAT, gpu)
+    common = (sequences, BFLOAT, gpu, MixerMemory(2, torch.device("cpu")))
+    CudaAttention(attention_spec("cpu", BFLOAT, 24, 4, 256, 64, True)[0], *common)
+    CudaDeltaNet(delta_spec("cpu", BFLOAT, 16, 48, 128, 128)[0], *common)
     CudaSampler(None, gpu, sequences, 248320).choose(torch.zeros(1, 248320))
     assert len(kernels) == 8
     for kernel in kernels:

@@ -7,6 +7,7 @@ import torch
 from forced import BFLOAT, FLOAT, HALF
 
 from bitlinear.backends.cuda.decoder import attention
+from bitlinear.backends.cuda.decoder.body import MixerMemory
 from bitlinear.backends.cuda.decoder.delta import CudaDeltaNet
 from bitlinear.backends.decoder import Attention, Chunk, DeltaNet, Norm, Rope, Sequences
 from bitlinear.backends.torch_decoder.mixers import TorchAttention, TorchDeltaNet
@@ -51,7 +52,7 @@ def check(target, dtype, spec, widths, script):
     sequences = Sequences(positions.clone(), positions)
     attends = isinstance(spec, Attention)
     ours = (attention.CudaAttention if attends else CudaDeltaNet)(
-        spec, sequences, dtype, target.gpu
+        spec, sequences, dtype, target.gpu, MixerMemory(1, target.device)
     )
     reference = (TorchAttention if attends else TorchDeltaNet)(spec, sequences, FLOAT)
     for turn in script:
@@ -94,7 +95,7 @@ def test_attention_across_chunks_tiles_and_splits(target, monkeypatch, dtype, sh
     check(target, dtype, *attention_spec(target.device, dtype, *shape), script)
 
 
-@pytest.mark.parametrize(("dtype", "shape"), [(BFLOAT, (1, 3, 32, 32)), (FLOAT, (2, 2, 32, 16, 3))])
+@pytest.mark.parametrize(("dtype", "shape"), [(BFLOAT, (2, 6, 32, 32)), (FLOAT, (1, 1, 32, 16, 3))])
 def test_delta_rule_across_chunks_and_steps(target, dtype, shape):
     script = [[35, 1], "step", "step", [2, 0], [1, 16], "step", "again", [1, 3], "step"]
     check(target, dtype, *delta_spec(target.device, dtype, *shape), script)

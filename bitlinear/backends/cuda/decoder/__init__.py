@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from bitlinear.backends.cuda.decoder import attention, delta
+from bitlinear.backends.cuda.decoder.body import MixerMemory
 from bitlinear.backends.cuda.decoder.graphs import Graphs, LazyGpu
 from bitlinear.backends.cuda.decoder.linears import Linears
 from bitlinear.backends.cuda.decoder.sampling import STEPS_AHEAD, CudaSampler
@@ -60,13 +61,16 @@ class CudaOps(TorchOps):
         return self.linears.add_to(residual, layer, prologue)
 
     def mixers(self, specs: Sequence[Attention | DeltaNet], sequences: Sequences) -> list[Mixer]:
-        return [self._mixer(spec, sequences) for spec in specs]
+        memory = MixerMemory(len(specs), self.device)
+        return [self._mixer(spec, sequences, memory) for spec in specs]
 
-    def _mixer(self, spec: Attention | DeltaNet, sequences: Sequences) -> Mixer:
+    def _mixer(
+        self, spec: Attention | DeltaNet, sequences: Sequences, memory: MixerMemory
+    ) -> Mixer:
         if isinstance(spec, Attention) and attention.has_kernels(spec, self.dtype):
-            return attention.CudaAttention(spec, sequences, self.dtype, self.gpu)
+            return attention.CudaAttention(spec, sequences, self.dtype, self.gpu, memory)
         if isinstance(spec, DeltaNet) and delta.has_kernels(spec):
-            return delta.CudaDeltaNet(spec, sequences, self.dtype, self.gpu)
+            return delta.CudaDeltaNet(spec, sequences, self.dtype, self.gpu, memory)
         return super().mixers([spec], sequences)[0]
 
     def sampler(self, sequences: Sequences, vocabulary: int) -> Sampler:

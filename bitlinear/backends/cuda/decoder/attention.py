@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from bitlinear.backends.cuda.decoder.body import Body, addresses, padded_tile_bytes
+from bitlinear.backends.cuda.decoder.body import Body, MixerMemory, addresses, padded_tile_bytes
 from bitlinear.backends.cuda.interface import Device, Hardware
 from bitlinear.backends.decoder import Attention, Chunk, Sequences
 from bitlinear.packing import ceil_div
@@ -89,16 +89,21 @@ def step_variant(shape: dict[str, Any], batch: int, hardware: Hardware) -> Atten
     """Small blocks, about two for each SM, so that they fit beside those of the GEMVs."""
     sharing = shape["heads"] // shape["kv_heads"]
     block_heads = max(count for count in range(1, _MOST_BLOCK_HEADS + 1) if sharing % count == 0)
-    per_sm = 2 if shape["head_size"] * shape["value"].itemsize <= 256 else 1
-    blocks = max(per_sm * hardware.num_sms * block_heads // (batch * shape["heads"]), 1)
-    has_clusters = hardware.capability >= (9, 0)
-    cluster_size = min(1 << blocks.bit_length() - 1, _MOST_CLUSTER_SIZE) if has_clusters else 1
+    narrow = shape["head_size"] * shape["value"].itemsize <= 256  # half the registers
+    blocks = max((1 + narrow) * hardware.num_sms * block_heads // (batch * shape["heads"]), 1)
+    cluster_size = (
+        min(1 << blocks.bit_length() - 1, _MOST_CLUSTER_SIZE)
+        if hardware.capability >= (9, 0)
+        else 1
+    )
+    # One block of twice the size is faster than two that must meet.
+    doubled = narrow and blocks > 1 and cluster_size <= 2
     return AttentionStep(
         **shape,
-        threads=128,
-        cluster_size=cluster_size,
+        threads=256 if doubled else 128,
+        cluster_size=1 if doubled else cluster_size,
         block_heads=block_heads,
-        splits=min(blocks // cluster_size, _MOST_SPLITS),
+        splits=min(blocks // (2 if doubled else cluster_size), _MOST_SPLITS),
         unsplit_rounds=2,
     )
 
@@ -106,14 +111,22 @@ def step_variant(shape: dict[str, Any], batch: int, hardware: Hardware) -> Atten
 def prefill_variant(shape: dict[str, Any]) -> AttentionPrefill:
     row_bytes = shape["head_size"] * shape["value"].itemsize
     tile_keys = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
-    return AttentionPrefill(**shape, threads=128, warp_squares=1, tile_keys=tile_keys)
+    resident = 3 if row_bytes <= 256 and shape["value"].itemsize == 2 else 1
+    return AttentionPrefill(
+        **shape, threads=128, resident_blocks=resident, warp_squares=1, tile_keys=tile_keys
+    )
 
 
 class CudaAttention:
     recurrent: Sequence[torch.Tensor] = ()
 
     def __init__(
-        self, spec: Attention, sequences: Sequences, dtype: torch.dtype, gpu: Device
+        self,
+        spec: Attention,
+        sequences: Sequences,
+        dtype: torch.dtype,
+        gpu: Device,
+        memory: MixerMemory,
     ) -> None:
         self.spec, self.positions, self.batch = spec, sequences.positions, len(sequences.positions)
         shape = {
@@ -131,11 +144,11 @@ class CudaAttention:
         self._rope, self._prefill, self._step = (
             gpu.load(variant.kernel()) for variant in (Rope(**shape, threads=128), prefill, step)
         )
-        zeros = self.positions.new_zeros
-        self._splits = zeros(step.scratch_bytes(self.batch) * (step.splits > 1), dtype=torch.uint8)
-        self.cache = zeros((self.batch, spec.kv_heads, 2, 0, spec.head_size), dtype=dtype)
+        self._splits = memory.scratch(step, step.scratch_bytes(self.batch) * (step.splits > 1))
+        self._record = next(memory.records)[:3]  # struct KvCache
+        empty = (self.batch, spec.kv_heads, 2, 0, spec.head_size)
+        self.cache = self.positions.new_empty(empty, dtype=dtype)
         self._angles: torch.Tensor | None = None
-        self._where = zeros(3)  # struct KvCache
 
     def reserve(self, capacity: int) -> bool:
         old = self.cache
@@ -144,7 +157,7 @@ class CudaAttention:
         angles = _rope_tables.get((self.spec.rope, capacity))
         if angles is None and capacity:
             angles = _rope_tables[self.spec.rope, capacity] = self.spec.rope.table(capacity)
-        self._where.copy_(torch.tensor([*addresses(cache, angles), capacity], device="cpu"))
+        self._record.copy_(torch.tensor([*addresses(cache, angles), capacity], device="cpu"))
         self.cache, self._angles = cache, angles
         return True
 
@@ -167,7 +180,7 @@ class CudaAttention:
         out = inputs[0].new_empty(rows, spec.heads * spec.head_size)
         weights = [norm.weight for norm in norms] if norms else [None, None]
         return out, [
-            *addresses(*inputs, out, self._where, starts, lengths, self._splits, *weights),
+            *addresses(*inputs, out, self._record, starts, lengths, self._splits, *weights),
             *((norms[0].eps, norms[0].offset) if norms else (0.0, 0.0)),
             spec.scaling,
             self.batch,

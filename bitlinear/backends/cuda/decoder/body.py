@@ -1,6 +1,7 @@
 """The kernels that share kernels/decoder/entry.cu: attention, the delta rule and sampling."""
 
 from dataclasses import asdict, dataclass
+from functools import cache, partial
 from typing import ClassVar
 
 import torch
@@ -19,6 +20,7 @@ class Body:
 
     threads: int
     cluster_size: int = 1
+    resident_blocks: int = 1  # that must fit on one SM, which caps the registers
 
     def shared_bytes(self) -> int:
         """The kernel asserts at compile time that this is enough."""
@@ -36,6 +38,16 @@ class Body:
         settings = asdict(self) | {"shared_bytes": shared_bytes, "triggers": self.triggers}
         source = kernel_source("decoder/entry", settings, preamble)
         return Kernel(name, source, self.threads, shared_bytes, self.operands, self.cluster_size)
+
+
+class MixerMemory:
+    """Device memory that the mixers of a batch share, so that it stays in the L2 cache."""
+
+    def __init__(self, mixers: int, device: torch.device) -> None:
+        zeros = partial(torch.zeros, dtype=torch.int64, device=device)
+        # One to spare for the last mixer's prefetch_next, in kernels/decoder/exchange.cuh.
+        self.records = iter(zeros(mixers + 1, 4))
+        self.scratch = cache(lambda variant, size: zeros(size // 8))
 
 
 def padded_tile_bytes(dtype: torch.dtype, rows: int, columns: int) -> int:

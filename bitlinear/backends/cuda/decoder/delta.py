@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import torch
 
-from bitlinear.backends.cuda.decoder.body import Body, addresses, padded_tile_bytes
-from bitlinear.backends.cuda.interface import Device
+from bitlinear.backends.cuda.decoder.body import Body, MixerMemory, addresses, padded_tile_bytes
+from bitlinear.backends.cuda.interface import Device, Hardware
 from bitlinear.backends.decoder import Chunk, DeltaNet, Sequences
 from bitlinear.packing import ceil_div
 
@@ -59,7 +59,7 @@ class DeltaStep(_Delta):
     header: ClassVar[str] = "delta/step"
 
     def shared_bytes(self) -> int:
-        return 4 * (self.channels + self.value_size + 32)
+        return 4 * self.channels + 16 * (self.cluster_size * self.threads // 32 + 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,7 +90,9 @@ def has_kernels(spec: DeltaNet) -> bool:
     return sizes and 2 <= spec.conv.shape[1] <= _MOST_TAPS
 
 
-def variants(spec: DeltaNet, dtype: torch.dtype) -> tuple[DeltaStep, DeltaChunks, DeltaScan]:
+def variants(
+    spec: DeltaNet, dtype: torch.dtype, batch: int, hardware: Hardware
+) -> tuple[DeltaStep, DeltaChunks, DeltaScan]:
     shape: dict[str, Any] = {
         "value": dtype,
         "key_heads": spec.key_heads,
@@ -103,8 +105,12 @@ def variants(spec: DeltaNet, dtype: torch.dtype) -> tuple[DeltaStep, DeltaChunks
         "dt_bias": spec.dt_bias.dtype,
         "gain": spec.norm.weight.dtype,
     }
+    # One SM takes microseconds to read and write a whole matrix, so idle ones help.
+    blocks = max(2 * hardware.num_sms // (batch * spec.value_heads), 1)
+    most = min(spec.key_size // 8, 4) if hardware.capability >= (9, 0) else 1
+    cluster_size = min(1 << blocks.bit_length() - 1, most)
     return (
-        DeltaStep(**shape, threads=2 * spec.value_size),
+        DeltaStep(**shape, threads=2 * spec.value_size, cluster_size=cluster_size),
         DeltaChunks(**shape, threads=128),
         DeltaScan(**shape, threads=2 * spec.value_size, stages=2 if dtype.itemsize == 4 else 4),
     )
@@ -112,24 +118,30 @@ def variants(spec: DeltaNet, dtype: torch.dtype) -> tuple[DeltaStep, DeltaChunks
 
 class CudaDeltaNet:
     def __init__(
-        self, spec: DeltaNet, sequences: Sequences, dtype: torch.dtype, gpu: Device
+        self,
+        spec: DeltaNet,
+        sequences: Sequences,
+        dtype: torch.dtype,
+        gpu: Device,
+        memory: MixerMemory,
     ) -> None:
         self.spec, self.batch = spec, len(sequences.positions)
-        step, chunks, scan = variants(spec, dtype)
+        step, chunks, scan = variants(spec, dtype, self.batch, gpu.hardware)
+        self._step_blocks = self.batch * spec.value_heads * step.cluster_size
         self._step, self._chunks, self._scan = (
             gpu.load(variant.kernel()) for variant in (step, chunks, scan)
         )
         self._state_shape = (self.batch, spec.value_heads, step.state_floats)
         self._scratch_bytes = chunks.scratch_bytes()
-        self._where = sequences.positions.new_zeros(1)
+        self._record = next(memory.records)  # struct DeltaRecord
         self.recurrent: Sequence[torch.Tensor] = ()
 
     def reserve(self, capacity: int) -> bool:
         if not capacity:
             self.recurrent = ()
         elif not self.recurrent:
-            self.recurrent = (self._where.new_zeros(self._state_shape, dtype=torch.float32),)
-            self._where.fill_(self.recurrent[0].data_ptr())
+            self.recurrent = (self._record.new_zeros(self._state_shape, dtype=torch.float32),)
+            self._record.fill_(self.recurrent[0].data_ptr())
         return True
 
     def prefill(self, inputs: Sequence[torch.Tensor], chunk: Chunk) -> torch.Tensor:
@@ -143,7 +155,7 @@ class CudaDeltaNet:
 
     def step(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
         out = torch.empty_like(inputs[1])
-        self._step(self.batch * self.spec.value_heads, *self._operands(inputs, out, *[None] * 3))
+        self._step(self._step_blocks, *self._operands(inputs, out, *[None] * 3))
         return out
 
     def _operands(
@@ -151,7 +163,7 @@ class CudaDeltaNet:
     ) -> list[float]:
         spec = self.spec
         return [
-            *addresses(*inputs, out, self._where, *for_prompts),
+            *addresses(*inputs, out, self._record, *for_prompts),
             *addresses(spec.conv, spec.a_log, spec.dt_bias, spec.norm.weight),
             spec.norm.eps,
             spec.norm.offset,
