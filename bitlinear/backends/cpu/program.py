@@ -17,9 +17,9 @@ import numpy as np
 import torch
 
 from bitlinear.backends.cpu import threads
-from bitlinear.backends.cpu.codegen.emitter import I32, I64, VOID, Emitter, Record, Value, Variable
+from bitlinear.backends.cpu.codegen.emitter import I64, VOID, Emitter, Record, Value, Variable
 from bitlinear.backends.cpu.codegen.jit import Kernel, compiled
-from bitlinear.backends.cpu.instruction_sets import InstructionSet
+from bitlinear.backends.cpu.instruction_sets import ON_X86, InstructionSet
 from bitlinear.backends.cpu.memory import CACHE_LINE, kept_memory, whole_lines
 
 Argument = torch.Tensor | float | None  # passed as an address, an int64 or float32 bits, and 0
@@ -30,7 +30,7 @@ _LAUNCH_WORDS = 24  # those fields, then the kernel's arguments
 _DONE_AT = 2 * CACHE_LINE  # the count of finished tasks, on a line of its own
 _COUNTERS_AT = 4 * CACHE_LINE  # for each thread and launch, the tasks taken from that thread's run
 _MOST_PREFETCH_BYTES = 128 << 10  # fits any L2 cache
-_SPINS_BEFORE_YIELDING = 1000
+_CYCLES_BEFORE_YIELDING = 300_000  # longer than any serial part of a step
 
 
 class Program:
@@ -139,15 +139,15 @@ def _claims(e: Emitter, counter: Value, size: Value) -> Iterator[Value]:
 
 def _wait(e: Emitter, job: Record, tasks: Value, cursor: Variable, limit: Value) -> None:
     """Prefetch, then spin. A long wait means that a thread lost its core, so offer it this one."""
-    spins = Variable(e.constant(I64, 0))
+    # A pause takes from 3 to 160 cycles on x86, so there the clock is read. Elsewhere it may trap.
+    now = Variable(e.call("llvm.readcyclecounter", I64) if ON_X86 else e.constant(I64, 0))
+    deadline = now.value + _CYCLES_BEFORE_YIELDING
     for _ in e.loop(lambda: e.load_acquire(job.address + _DONE_AT) < tasks):
         with e.when(cursor.value >= limit):
-            if "avx2" in e.isa.features:
+            if ON_X86:
                 e.call("llvm.x86.sse2.pause", VOID)
-            elif "neon" in e.isa.features:
-                e.call("llvm.aarch64.hint", VOID, e.constant(I32, 1))
-            spins.value += 1
-            with e.when(spins.value > _SPINS_BEFORE_YIELDING):
+            now.value = e.call("llvm.readcyclecounter", I64) if ON_X86 else now.value + 4
+            with e.when(now.value > deadline):
                 e.call_address(job.yield_core)
         with e.when(cursor.value < limit):
             for line in range(4):

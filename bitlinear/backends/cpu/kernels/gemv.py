@@ -32,7 +32,7 @@ from bitlinear.packing import ceil_div
 
 # Features whose lanes are summed, and whose results are written, together.
 REGISTER_TILE = 4
-PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 4096
 
 # A task is `task_features` outputs for all `rows`. With `choices`, it is for just one row of the
 # output, `r`: that of input row `r // top_k` with expert `choices[r]`.
@@ -70,7 +70,7 @@ def _tiles(e: Emitter, job: Record, task: Value) -> Iterator[_Tile]:
 
 def _prefetch(e: Emitter, layout: Layout, codes: Sequence[Value], offset: Value, size: int) -> None:
     """The rows are adjacent, so this walks through those to come at the pace of the reading."""
-    ahead = codes[0] + len(codes) * (offset + layout.row_bytes) + PREFETCH_BYTES
+    ahead = codes[0] + len(codes) * (offset + layout.row_bytes) + _PREFETCH_BYTES
     for line in range(0, len(codes) * size, CACHE_LINE):
         e.prefetch(ahead + line)
 
