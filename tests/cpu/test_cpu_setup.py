@@ -12,11 +12,13 @@ from reference import random_case
 
 import bitlinear
 from bitlinear.backends import cpu, dispatch, registry
-from bitlinear.backends.base import BackendUnavailable
+from bitlinear.backends.base import BackendUnavailable, Problem
 from bitlinear.backends.cpu import instruction_sets
 
 numba = pytest.importorskip("numba")
+from bitlinear.backends.cpu.codegen import jit  # noqa: E402
 from bitlinear.backends.cpu.linear import compiler, product  # noqa: E402
+from bitlinear.backends.cpu.program import Runner  # noqa: E402
 
 CPU = torch.device("cpu")
 
@@ -106,6 +108,28 @@ def test_with_nowhere_to_cache_it_warns_and_works(monkeypatch):
     x = case.input(1)
     with pytest.warns(RuntimeWarning, match="set NUMBA_CACHE_DIR"):
         case.check(x, case.layer("fused")(x))
+    with pytest.warns(RuntimeWarning, match="set NUMBA_CACHE_DIR"):
+        assert jit._load(Runner(), instruction_sets.chosen()).address
+
+
+def test_a_cache_whose_path_is_not_ascii_is_used_and_repaired(tmp_path, monkeypatch):
+    folder, isa = tmp_path / "Zoë 日本", instruction_sets.chosen()
+    monkeypatch.setattr(numba.core.config, "CACHE_DIR", str(folder))
+    monkeypatch.setattr(product, "compile_kernel", compiler.compile_kernel.__wrapped__)
+    problem = Problem(4, 64, 1, "row", "int8", torch.float32, torch.float32, None)
+    variant = product._choose_variant(problem, isa)
+
+    def cache_hits():
+        return product.compile_kernel(product.streaming.make_worker, variant).compiled.cache_hits
+
+    code = jit._cached_object_code(Runner(), isa)
+    assert [cache_hits(), cache_hits()] == [0, 1]
+    (stored,) = folder.rglob("*.o")
+    whole = stored.read_bytes()
+    stored.write_bytes(whole[:100])  # as after a crash of the machine
+    assert jit._cached_object_code(Runner(), isa) == code and stored.read_bytes() == whole
+    monkeypatch.setattr(jit, "_object_code", None)
+    assert jit._cached_object_code(Runner(), isa) == code
 
 
 COUNT_CACHE_HITS = """

@@ -1,6 +1,9 @@
+import gc
 import multiprocessing
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ from cpu_cases import needs_fork
 from reference import random_case
 from torch.utils.data import DataLoader
 
+from bitlinear import Hadamard
 from bitlinear.backends.cpu import threads
 
 pytest.importorskip("numba")
@@ -38,6 +42,30 @@ def test_python_threads_can_share_a_layer(call, cpu_pool):
     with ThreadPoolExecutor(4) as callers:
         results = list(callers.map(layer, inputs))
     assert all(torch.equal(y, layer(x)) for x, y in zip(inputs, results, strict=True))
+
+
+def test_threads_that_make_their_first_call_at_once_share_one_kernel(monkeypatch):
+    from bitlinear.backends.cpu.codegen import jit
+
+    rotation, x = Hadamard(40, 8), torch.randn(3, 40)
+    expected = rotation(x)
+    together, load = threading.Barrier(3), jit._load
+
+    def load_together(kernel, isa):
+        together.wait(60)
+        return load(kernel, isa)
+
+    monkeypatch.setattr(jit, "_load", load_together)
+    monkeypatch.setattr(jit, "_loaded", {})
+    monkeypatch.setattr(threads, "run", partial(_collect_then, threads.run))
+    with ThreadPoolExecutor(3) as callers:
+        assert all(torch.equal(y, expected) for y in callers.map(rotation, [x] * 3))
+    assert len(jit._loaded) == 1
+
+
+def _collect_then(run, *arguments):
+    gc.collect()  # would free machine code that nothing owns
+    run(*arguments)
 
 
 @needs_fork

@@ -1,5 +1,8 @@
 """The backend's OptionalKernels: the decoder's kernels, each run as a program of its own."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 
@@ -7,7 +10,9 @@ from bitlinear.backends import base, decoder
 from bitlinear.backends.cpu import launches
 from bitlinear.backends.cpu.instruction_sets import InstructionSet
 from bitlinear.backends.cpu.kernels.matrices import Layout
-from bitlinear.backends.cpu.launches import Routes, Weights, launching
+from bitlinear.backends.cpu.launches import Launcher, Routes, Weights
+from bitlinear.backends.cpu.memory import BufferPool
+from bitlinear.backends.cpu.program import Program
 from bitlinear.backends.fallback import without_autocast
 from bitlinear.packing import row_slices
 
@@ -25,7 +30,7 @@ def rotate(
     rows: int,
 ) -> None:
     matrix = Weights(Layout(x.dtype, rotation.in_features), x.view(rows, -1), None)
-    with launching(isa) as launcher:
+    with _launching(isa) as launcher:
         launcher.look_up(
             matrix, None, out, decoder.Rotation(rotation.block_size, signs), rotation.inverse
         )
@@ -40,7 +45,7 @@ def look_up(
     out: torch.Tensor,
     rows: int,
 ) -> None:
-    with launching(isa) as launcher:
+    with _launching(isa) as launcher:
         launcher.look_up(_weights(problem, codes, scales), ids, out)
 
 
@@ -100,9 +105,16 @@ def _multiply(
     many_rows = routes is not None and routes.slots is not None
     int8 = problem.activations == "int8"
     quantizer = launches.choose_quantizer(weights.layout, int8, torch.float32, many_rows, isa)
-    with launching(isa) as launcher:
+    with _launching(isa) as launcher:
         prepared = launcher.prepare(x, quantizer)
         launcher.multiply(weights, launcher.arrange(prepared, routes), sums, routes)
+
+
+@contextmanager
+def _launching(isa: InstructionSet) -> Iterator[Launcher]:
+    program = Program(isa)
+    yield Launcher(program, BufferPool())
+    program.run()
 
 
 def _weights(

@@ -1,7 +1,6 @@
 """Add GEMMs and lookups to a program: choose the kernel, and cut its work into tasks."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -86,14 +85,6 @@ def sorted_slots(choices: torch.Tensor, experts: int) -> torch.Tensor | None:
     slots = order.new_full((len(order) + int(padding.sum()),), -1)
     places = torch.arange(len(order), device="cpu") + (padding.cumsum(0) - padding)[ordered]
     return slots.index_copy_(0, places, order) if len(order) else None
-
-
-@contextmanager
-def launching(isa: InstructionSet, buffers: BufferPool | None = None) -> Iterator["Launcher"]:
-    """Run the launches when the block ends."""
-    launcher = Launcher(Program(isa), buffers or BufferPool())
-    yield launcher
-    launcher.program.run()
 
 
 class Launcher:

@@ -18,7 +18,7 @@ import torch
 
 from bitlinear.backends.cpu import threads
 from bitlinear.backends.cpu.codegen.emitter import I64, VOID, Emitter, Record, Value, Variable
-from bitlinear.backends.cpu.codegen.jit import Kernel, compiled
+from bitlinear.backends.cpu.codegen.jit import Kernel, address_of
 from bitlinear.backends.cpu.instruction_sets import ON_X86, InstructionSet
 from bitlinear.backends.cpu.memory import CACHE_LINE, kept_memory, whole_lines
 
@@ -38,7 +38,7 @@ class Program:
         self.isa = isa
         self._launches: list[list[int]] = []
         self._storages: list[torch.UntypedStorage] = []  # alive for as long as their addresses
-        self._tasks = self._after = self._scratch_bytes = self._without_weights = self._work = 0
+        self._tasks = self._after = self._scratch_bytes = self._without_weights = self.work = 0
 
     def add(
         self,
@@ -58,7 +58,7 @@ class Program:
         """
         if barrier:
             self._after = self._tasks
-        launch = [compiled(kernel, self.isa).address, tasks, self._after, 0, 0]
+        launch = [address_of(kernel, self.isa), tasks, self._after, 0, 0]
         launch += [as_word(arguments[name]) for name in kernel.arguments]
         tensors = (each for each in arguments.values() if isinstance(each, torch.Tensor))
         self._storages += [tensor.untyped_storage() for tensor in tensors]
@@ -67,12 +67,12 @@ class Program:
             for waiting in self._launches[self._without_weights :]:
                 waiting[3:5] = streams.data_ptr(), streams.nbytes
             self._without_weights = len(self._launches)
-        self._tasks, self._work = self._tasks + tasks, self._work + work
+        self._tasks, self.work = self._tasks + tasks, self.work + work
         self._scratch_bytes = max(self._scratch_bytes, whole_lines(scratch_bytes))
 
     def run(self) -> None:
         """No launch may be added after the first run."""
-        count, num_threads = len(self._launches), threads.threads_for(self._work)
+        count, num_threads = len(self._launches), threads.threads_for(self.work)
         counter_bytes = whole_lines(8 * count) + CACHE_LINE
         scratch_at = _COUNTERS_AT + num_threads * counter_bytes
         memory = kept_memory(scratch_at + num_threads * self._scratch_bytes)
@@ -157,7 +157,7 @@ def _wait(e: Emitter, job: Record, tasks: Value, cursor: Variable, limit: Value)
 
 @cache
 def _runner(isa: InstructionSet) -> threads.Kernel:
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(compiled(Runner(), isa).address)
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address_of(Runner(), isa))
 
 
 @cache

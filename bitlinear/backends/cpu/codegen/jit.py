@@ -4,7 +4,6 @@ That takes a fraction of a second, so such kernels can be specialised on a model
 """
 
 import hashlib
-from functools import cache
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 import llvmlite
@@ -26,18 +25,27 @@ class Kernel(Protocol):
         """The code of one task. `scratch` is the thread's own, and starts on a cache line."""
 
 
-class Compiled(NamedTuple):
-    address: int  # of a C function (job, scratch, task)
+class _Loaded(NamedTuple):
+    address: int
     engine: Any  # owns the machine code
 
 
-@cache
-def compiled(kernel: Kernel, isa: InstructionSet) -> Compiled:
+# Never emptied, and an entry never replaced: programs hold the bare addresses.
+_loaded: dict[tuple[Kernel, InstructionSet], _Loaded] = {}
+
+
+def address_of(kernel: Kernel, isa: InstructionSet) -> int:
+    """Of a C function (job, scratch, task). Of threads that compile it at once, one wins."""
+    key = (kernel, isa)
+    return (_loaded.get(key) or _loaded.setdefault(key, _load(kernel, isa))).address
+
+
+def _load(kernel: Kernel, isa: InstructionSet) -> _Loaded:
     empty = binding.parse_assembly("", binding.create_context())
     engine = binding.create_mcjit_compiler(empty, _machine(isa))
     engine.add_object_file(binding.ObjectFileRef.from_data(_cached_object_code(kernel, isa)))
     engine.finalize_object()
-    return Compiled(engine.get_function_address(type(kernel).__name__), engine)
+    return _Loaded(engine.get_function_address(type(kernel).__name__), engine)
 
 
 def optimized(kernel: Kernel, isa: InstructionSet, machine: Any) -> Any:

@@ -1,7 +1,7 @@
 """DecoderOps for the CPU. A captured step is one program. All activations are float32."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 
 import torch
@@ -22,7 +22,6 @@ from bitlinear.backends.cpu.launches import (
     choose_quantizer,
     sorted_slots,
 )
-from bitlinear.backends.cpu.memory import BufferPool
 from bitlinear.backends.decoder import (
     Attention,
     DeltaNet,
@@ -52,7 +51,10 @@ class CpuOps:
         try:
             yield
         finally:
-            self.recorder.buffers = BufferPool()
+            self.recorder.reset()
+
+    def deferring(self) -> AbstractContextManager[None]:
+        return self.recorder.deferring()
 
     def embed(self, table: Embedding, tokens: torch.Tensor) -> torch.Tensor:
         with self.recorder.launching() as launcher:
@@ -99,7 +101,10 @@ class CpuOps:
                 choices=choices,
             )
         # Sorting needs the choices, which a step that is being captured does not have yet.
-        slots = None if self.recorder.capturing else sorted_slots(choices, count)
+        slots = None
+        if rows * active >= LEAST_GEMM_ROWS * count and not self.recorder.capturing:
+            self.recorder.flush()
+            slots = sorted_slots(choices, count)
         with self.recorder.launching() as launcher:
             inner = take(rows * active, experts.gate_up.weight.shape[0] // count)
             outputs, (x, up) = take(rows * active, hidden), inner.chunk(2, dim=1)
