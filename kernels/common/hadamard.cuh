@@ -30,7 +30,7 @@ struct Signs {
 template <int kBlock, int kPer, int kAtOnce = kPer>
 struct Hadamard {
   static_assert((kBlock & (kBlock - 1)) == 0 && (kPer & (kPer - 1)) == 0 && kAtOnce % 4 == 0);
-  static constexpr int kWarps = ceil_div(kBlock, 32 * kPer);  // that share a run
+  static constexpr int kWarps = ceil_div(kBlock, 32 * kPer);       // that share a run
   static constexpr int kScratchFloats = kWarps > 1 ? kAtOnce : 0;  // for each thread
 
   // 1 / sqrt(kBlock), which `apply` leaves to its caller, who has other factors to join it with.
@@ -65,6 +65,45 @@ struct Hadamard {
 
   DEVICE static void apply(Vector<float, kPer>& values, void* scratch) {
     apply(values, scratch, [] { __syncthreads(); });
+  }
+
+  // The same for 16 bfloat16 values in pairs, with eight of the stages as two products with the
+  // matrix of 16 on tensor cores. That takes a third of the instructions, and is good to 2^-17.
+  template <class Sync>
+  DEVICE static Vector<float, 16> of_pairs(const Vector<u32, 8>& pairs, void* scratch, Sync sync) {
+    static_assert(kPer == 16 && kBlock >= 512);
+    const u32 quad = threadIdx.x % 32 / 4;
+    const u32 ones = 0x3F803F80 ^ quad << 31 ^ __popc(quad / 2 & threadIdx.x) % 2 * 0x80008000;
+    const Words matrix = {ones, ones, ones, ones ^ 0x80008000};
+    // A product mixes a lane's member and two bits of its values' index, and swaps quad and member.
+    float halfway[4][4] = {};
+#pragma unroll
+    for (int i = 0; i < 4; i++) mma<BFloat16>(halfway[i], matrix, pairs[2 * i], pairs[2 * i + 1]);
+    Vector<float, 16> values;
+#pragma unroll
+    for (int bit1 = 0; bit1 < 2; bit1++) {
+      float sums[2][4] = {};
+#pragma unroll
+      for (int bit3 = 0; bit3 < 2; bit3++) {
+        u32 high[2], low[2];
+#pragma unroll
+        for (int bit2 = 0; bit2 < 2; bit2++) {
+          const float* two = &halfway[2 * bit3 + bit2][2 * bit1];
+          high[bit2] = round_pair<BFloat16>(two[0], two[1]);
+          low[bit2] = round_pair<BFloat16>(two[0] - __uint_as_float(high[bit2] << 16),
+                                           two[1] - __uint_as_float(high[bit2] & 0xFFFF0000));
+        }
+        mma<BFloat16>(sums[bit3], matrix, low[0], low[1]);
+        mma<BFloat16>(sums[bit3], matrix, high[0], high[1]);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        const int index = i % 2 + 2 * bit1 + i / 2 * 4;
+        values[index] = sums[0][i] + sums[1][i], values[index + 8] = sums[0][i] - sums[1][i];
+      }
+    }
+    if constexpr (kWarps > 1) across_warps(values, static_cast<Floats*>(scratch), sync);
+    return values;
   }
 
  private:

@@ -43,16 +43,7 @@ DEVICE void rotate(ValuePiece<C>& piece, const Signs<kPieceValues>& signs, void*
 template <class C>
 DEVICE void store_floats(u8* to, const ValuePiece<C>& piece, bool inside) {
   if constexpr (C::kOrdered) {
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-      Words pairs;
-#pragma unroll
-      for (int i = 0; i < 4; i++)
-        pairs[i] = __byte_perm(piece.vectors[0][2 * half + i / 2],
-                               piece.vectors[1][2 * half + i / 2], i % 2 ? 0x7632 : 0x5410);
-      pairs = transposed_in_quad(pairs);
-      if (inside) at<Words>(to + 64 * half - 16 * int(threadIdx.x % 4)) = pairs;
-    }
+    store_ordered(to, piece.vectors, inside);
   } else {
 #pragma unroll
     for (int i = 0; i < ValuePiece<C>::kVectors; i++)

@@ -51,6 +51,14 @@ DEVICE float fast_exp2(float value) {
   return result;
 }
 
+// The bits of `ones` where the mask has a 1, else those of `zeros`. The compiler would take two
+// instructions for it.
+DEVICE u32 select_bits(u32 mask, u32 ones, u32 zeros) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(result) : "r"(ones), "r"(zeros), "r"(mask));
+  return result;
+}
+
 // Unlike fmaxf, this lets a NaN through.
 DEVICE float max_or_nan(float a, float b) {
   float result;
@@ -182,6 +190,11 @@ template <class T, class Sum> DEVICE void mma(Sum* sums, const Words& a, u32 b0,
   else MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
 }
 
+// The same for single bits: sums += the number of places where both a and b have a 1.
+DEVICE void count_common_bits(int* sums, const Words& a, u32 b0, u32 b1) {
+  MMA("m16n8k256.row.col.s32.b1.b1.s32.and.popc", "+r");
+}
+
 // ---- Barriers in shared memory that also count bytes, and clusters (Hopper and later) ----
 
 DEVICE void init_barrier(u64* barrier, int arrivals) {
@@ -240,14 +253,6 @@ template <int kCount> DEVICE void give_up_registers() {
 
 template <int kCount> DEVICE void claim_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
-}
-
-// Copies a run of bytes, and counts them on the barrier. Addresses and size are multiples of 16.
-DEVICE void bulk_load(void* shared, const void* global, int bytes, u64* barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-      ::"r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(barrier))
-      : "memory");
 }
 
 DEVICE void prefetch_tensor_map(const TensorMap& map) {

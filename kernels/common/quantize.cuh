@@ -76,6 +76,20 @@ DEVICE Words transposed_in_quad(Words words) {
   return words;
 }
 
+// Writes a piece of 16-bit floats, interleaved with its quad's for gemm/code_ring.cuh.
+DEVICE void store_ordered(u8* to, const Words (&vectors)[2], bool inside) {
+#pragma unroll
+  for (int half = 0; half < 2; half++) {
+    Words pairs;
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      pairs[i] = __byte_perm(vectors[0][2 * half + i / 2], vectors[1][2 * half + i / 2],
+                             i % 2 ? 0x7632 : 0x5410);
+    pairs = transposed_in_quad(pairs);
+    if (inside) at<Words>(to + 64 * half - 16 * int(threadIdx.x % 4)) = pairs;
+  }
+}
+
 // Writes a piece as int8 in the order of pick_bytes, or as 16-bit floats in their own order.
 // kOrdered also interleaves the words of each 64 inputs, for gemm/code_ring.cuh.
 template <class Quantized, bool kOrdered, class Piece>

@@ -2,6 +2,8 @@
 #pragma once
 #include "common/ptx.cuh"
 
+DEVICE float infinity() { return __uint_as_float(0x7F800000); }
+
 enum Gate { kNoGate, kSilu, kSquaredRelu };
 
 template <int kGate>
@@ -63,4 +65,30 @@ DEVICE void store_floats(T* to, const Vector<float, kCount>& values) {
     for (int i = 0; i < kCount / 2; i++) pairs[i] = round_pair<T>(values[2 * i], values[2 * i + 1]);
     at<Vector<u32, kCount / 2>>(to) = pairs;
   }
+}
+
+// To the nearest values that T can hold.
+template <class T, int kCount>
+DEVICE void round_floats(Vector<float, kCount>& values) {
+  if constexpr (!kSame<T, float>) {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2) {
+      const u32 pair = round_pair<T>(values[i], values[i + 1]);
+      values[i] = to_float(T{u16(pair)}), values[i + 1] = to_float(T{u16(pair >> 16)});
+    }
+  }
+}
+
+// The dot product of two rows, by one warp, in each of its lanes.
+template <int kWidth, class A, class B>
+DEVICE float warp_dot(const A* a, const B* b) {
+  static_assert(kWidth % 8 == 0);
+  float sum = 0;
+#pragma unroll 10
+  for (int k = threadIdx.x % 32 * 8; k < kWidth; k += 32 * 8) {
+    const Vector<float, 8> left = load_floats<8>(a + k), right = load_floats<8>(b + k);
+#pragma unroll
+    for (int i = 0; i < 8; i++) sum += left[i] * right[i];
+  }
+  return lane_sum(sum);
 }

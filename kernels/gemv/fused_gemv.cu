@@ -12,7 +12,7 @@ struct FusedOperands {
   Layers<C> layers;
   const typename C::Value* up;
   const typename C::Value* norm_weight;
-  float eps;
+  float eps, norm_offset;
 };
 
 template <class C>
@@ -20,6 +20,7 @@ struct FusedToken {
   struct Stored {
     StoredValues<C, typename C::Input> x;
     StoredValues<C, typename C::Value> up, norm_weight;
+    float norm_offset;
 
     DEVICE LaneValues before_norm() const {
       LaneValues result = x.values();
@@ -39,7 +40,8 @@ struct FusedToken {
       if constexpr (C::kNorm) {
         const LaneValues weights = norm_weight.values();
 #pragma unroll
-        for (int i = 0; i < 8; i++) result.values[i % 2][i / 2] *= weights.values[i % 2][i / 2];
+        for (int i = 0; i < 8; i++)
+          result.values[i % 2][i / 2] *= weights.values[i % 2][i / 2] + norm_offset;
       }
       return result;
     }
@@ -51,6 +53,7 @@ struct FusedToken {
 
   DEVICE Stored load(int k) const {
     Stored stored = {};
+    stored.norm_offset = operands.norm_offset;
     stored.x.load(reinterpret_cast<const typename C::Input*>(operands.layers.items[0].x), k);
     if constexpr (C::kGate != kNoGate) stored.up.load(operands.up, k);
     if constexpr (C::kNorm) stored.norm_weight.load(operands.norm_weight, k);

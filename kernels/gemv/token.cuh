@@ -40,8 +40,12 @@ struct StoredValues {
     for (int i = 0; i < 4; i++) {
       const int input = k + LaneValues::first_input() + 4 * i;
       pairs[i] = {};
-      if (C::kIn % kTileK == 0 || input + 1 < C::kIn) pairs[i] = at<Vector<T, 2>>(x + input);
-      else if (C::kIn % 2 && input < C::kIn) pairs[i][0] = x[input];
+      if constexpr (C::kIn % 2) {  // a token after the first may start between two pairs
+        if (input < C::kIn) pairs[i][0] = x[input];
+        if (input + 1 < C::kIn) pairs[i][1] = x[input + 1];
+      } else if (C::kIn % kTileK == 0 || input < C::kIn) {
+        pairs[i] = at<Vector<T, 2>>(x + input);
+      }
     }
   }
 

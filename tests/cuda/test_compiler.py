@@ -56,7 +56,9 @@ def test_every_family_compiles_into_good_code(hardware):
 @pytest.mark.filterwarnings("ignore:.*ruin")
 def test_the_kernels_of_generation_compile(hardware):
     kernels = set()
-    gpu = SimpleNamespace(hardware=hardware, load=lambda kernel: kernels.add(kernel) or Mock())
+    gpu = SimpleNamespace(
+        hardware=hardware, load=lambda kernel: kernels.add(kernel) or Mock(), tensor_map=Mock()
+    )
     model = tiny_model("bitnet", dtype=BFLOAT)
     engine_logits(model, gpu, torch.zeros(1, 2, dtype=torch.int64), [1], steps=1)
     for kernel in kernels:
@@ -65,7 +67,9 @@ def test_the_kernels_of_generation_compile(hardware):
     families = {kernel.name.removeprefix("bitlinear_") for kernel in kernels}
     assert families == {
         "fused_gemv",
-        "rms_norm",
+        "stream_gemv",
+        "row_pass",
+        "lookup",
         "attention_rope",
         "attention_prefill",
         "attention_step",

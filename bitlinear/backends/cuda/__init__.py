@@ -6,14 +6,18 @@ import torch
 
 from bitlinear.backends.base import (
     GroupedProduct,
+    Lookup,
     Problem,
     Product,
+    Rotate,
     RotatedProduct,
+    Rotation,
     TransposedProduct,
     Trial,
 )
-from bitlinear.backends.cuda import grouped, input_pass, products, unpacking
+from bitlinear.backends.cuda import input_pass, products, unpacking
 from bitlinear.backends.cuda.decoder import CudaOps
+from bitlinear.backends.cuda.gemv import expert_products, int8, lookup, row_pass, stream
 from bitlinear.backends.cuda.installation import check_device, describe
 from bitlinear.backends.cuda.interface import Device
 from bitlinear.backends.cuda.self_test import of_every_family
@@ -25,6 +29,9 @@ __all__ = [
     "describe",
     "prepare",
     "prepare_grouped",
+    "prepare_hadamard",
+    "prepare_int8",
+    "prepare_lookup",
     "prepare_rotated",
     "prepare_transposed",
     "trials",
@@ -40,15 +47,28 @@ def prepare_rotated(
 ) -> RotatedProduct | None:
     if not input_pass.can_rotate(problem, block_size):
         return None
-    return products.rotated(problem, block_size, _gpu(device), may_unpack)
+    gpu = _gpu(device)
+    planned = products.planned(problem, gpu, may_unpack, block_size)
+    signed = stream.for_one_row(planned, problem, gpu, block_size)
+    return lambda x, signs, *rest: signed(x, *rest, signs)
 
 
 def prepare_grouped(
     problem: Problem, experts: int, top_k: int, device: torch.device
-) -> GroupedProduct | None:
-    if not grouped.can_group(problem, experts):
-        return None
-    return grouped.planned(problem, experts, top_k, _gpu(device))
+) -> GroupedProduct:
+    return expert_products.planned(problem, experts, top_k, _gpu(device))
+
+
+def prepare_hadamard(rotation: Rotation, device: torch.device) -> Rotate | None:
+    return row_pass.hadamard(rotation, _gpu(device))
+
+
+def prepare_int8(problem: Problem, device: torch.device) -> Product:
+    return int8.planned(problem, _gpu(device))
+
+
+def prepare_lookup(problem: Problem, device: torch.device) -> Lookup:
+    return lookup.Rows(problem, _gpu(device))
 
 
 def prepare_transposed(problem: Problem, device: torch.device) -> TransposedProduct | None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from bitlinear.backends.base import Problem, RotatedProduct
+from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda import unpacking
 from bitlinear.backends.cuda.input_pass import (
     ALIGNMENT,
@@ -49,13 +49,6 @@ def planned(problem: Problem, device: Device, may_unpack: bool, rotation: int = 
         chosen(*operands)
 
     return product
-
-
-def rotated(problem: Problem, block_size: int, device: Device, may_unpack: bool) -> RotatedProduct:
-    signed = planned(problem, device, may_unpack, block_size)
-    return lambda x, signs, codes, scales, bias, out, rows: signed(
-        x, codes, scales, bias, out, rows, signs
-    )
 
 
 def address(tensor: torch.Tensor | None) -> int:

@@ -1,5 +1,7 @@
 """Products that write slices of the dense weight to scratch memory, for cuBLAS to multiply."""
 
+from collections.abc import Callable
+
 import torch
 
 from bitlinear.backends.base import Problem, Product, TransposedProduct
@@ -16,13 +18,26 @@ def unpack_kernel(variant: Unpack, problem: Problem) -> Kernel:
 
 
 def forward(variant: Unpack, problem: Problem, device: Device) -> Product:
-    """Goes through the weight in slices of rows."""
     launch = device.load(unpack_kernel(variant, problem))
-    features, width = problem.out_features, problem.in_features
-    step = _slice_length(features, width * problem.dtype.itemsize)
     scale_bytes = (
         0 if problem.group_size == "matrix" else problem.groups * problem.scale_dtype.itemsize
     )
+
+    def unpack(codes: torch.Tensor, scales: torch.Tensor, first: int, dense: torch.Tensor) -> None:
+        codes_at = codes.data_ptr() + first * codes.shape[2]
+        scales_at = scales.data_ptr() + first * scale_bytes
+        weight = (codes_at, scales_at, 0, problem.out_features)
+        launch(variant.blocks(*dense.shape), *weight, dense.data_ptr(), len(dense), 0)
+
+    return by_row_slices(problem, unpack)
+
+
+def by_row_slices(
+    problem: Problem, unpack: Callable[[torch.Tensor, torch.Tensor, int, torch.Tensor], None]
+) -> Product:
+    """`unpack(codes, scales, first, dense)` fills `dense` with the rows from `first` on."""
+    features, width = problem.out_features, problem.in_features
+    step = _slice_length(features, width * problem.dtype.itemsize)
 
     def product(
         x: torch.Tensor,
@@ -36,15 +51,14 @@ def forward(variant: Unpack, problem: Problem, device: Device) -> Product:
         dense = x.new_empty(step, width)
         for first in range(0, features, step):
             count = min(step, features - first)
-            codes_at = codes.data_ptr() + first * codes.shape[2]
-            scales_at = scales.data_ptr() + first * scale_bytes
-            blocks = variant.blocks(count, width)
-            launch(blocks, codes_at, scales_at, 0, features, dense.data_ptr(), count, 0)
+            unpack(codes, scales, first, dense[:count])
             columns = slice(first, first + count)
             if bias is None:
                 torch.mm(x, dense[:count].T, out=out[:, columns])
             else:
-                torch.addmm(bias.detach()[columns], x, dense[:count].T, out=out[:, columns])
+                torch.addmm(
+                    bias.detach()[columns].to(x.dtype), x, dense[:count].T, out=out[:, columns]
+                )
 
     return product
 

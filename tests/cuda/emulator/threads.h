@@ -146,6 +146,12 @@ inline unsigned __reduce_max_sync(unsigned, unsigned value) {
   for (int i = 0; i < 32; i++) value = all[i] > value ? all[i] : value;
   return value;
 }
+inline unsigned __reduce_add_sync(unsigned, unsigned value) {
+  const unsigned* all = exchange(value);
+  unsigned sum = 0;
+  for (int i = 0; i < 32; i++) sum += all[i];
+  return sum;
+}
 inline unsigned __ballot_sync(unsigned, bool vote) {
   const bool* all = exchange(vote);
   unsigned votes = 0;

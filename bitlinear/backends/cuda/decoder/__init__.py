@@ -5,21 +5,28 @@ from contextlib import contextmanager
 
 import torch
 
-from bitlinear.backends.cuda.decoder import attention, delta
+from bitlinear.backends.cuda.decoder import attention, delta, expert_layers
 from bitlinear.backends.cuda.decoder.body import MixerMemory
+from bitlinear.backends.cuda.decoder.embedding import Embeddings
 from bitlinear.backends.cuda.decoder.graphs import Graphs, LazyGpu
+from bitlinear.backends.cuda.decoder.head import Head
 from bitlinear.backends.cuda.decoder.linears import Linears
 from bitlinear.backends.cuda.decoder.sampling import STEPS_AHEAD, CudaSampler
 from bitlinear.backends.cuda.interface import Device
 from bitlinear.backends.decoder import (
     Attention,
     DeltaNet,
+    Embedding,
+    Experts,
+    Gate,
     Linear,
     Mixer,
+    Norm,
     Prologue,
     Result,
     Sampler,
     Sequences,
+    Unsupported,
 )
 from bitlinear.backends.torch_decoder import TorchOps
 
@@ -38,6 +45,11 @@ class CudaOps(TorchOps):
         self.gpu = LazyGpu(gpu)
         self.graphs = Graphs(self.gpu)
         self.linears = Linears(self.gpu, dtype)
+        self.experts, self.embeddings = (
+            expert_layers.ExpertLayers(self.linears),
+            Embeddings(self.gpu),
+        )
+        self.head = Head(stages[-1][0], self.linears) if stages else None
         self.steps_ahead = STEPS_AHEAD if device.type == "cuda" else 0
 
     @contextmanager
@@ -52,6 +64,9 @@ class CudaOps(TorchOps):
                 # Steps that were queued ahead must end before the caller may change the weights.
                 torch.cuda.current_stream().synchronize()
 
+    def embed(self, table: Embedding, tokens: torch.Tensor) -> torch.Tensor:
+        return self.embeddings.embed(table, tokens)
+
     def project(self, layers: Sequence[Linear], prologue: Prologue) -> list[torch.Tensor]:
         return self.linears.project(layers, prologue)
 
@@ -59,6 +74,24 @@ class CudaOps(TorchOps):
         self, residual: torch.Tensor, layer: Linear, prologue: Prologue
     ) -> torch.Tensor | None:
         return self.linears.add_to(residual, layer, prologue)
+
+    def add_mlp(
+        self,
+        gate_up: Sequence[Linear],
+        gate: Gate,
+        inner_norm: Norm | None,
+        down: Linear,
+        prologue: Prologue,
+    ) -> torch.Tensor | None:
+        return self.linears.add_mlp(gate_up, gate, inner_norm, down, prologue)
+
+    def add_experts(self, experts: Experts, prologue: Prologue) -> torch.Tensor | None:
+        if expert_layers.has_kernels(experts):
+            self.experts.add(experts, prologue)
+            return None
+        if self.steps_ahead:  # the plain version waits for the device
+            raise Unsupported("the experts are not packed, or over 32 are active")
+        return super().add_experts(experts, prologue)
 
     def mixers(self, specs: Sequence[Attention | DeltaNet], sequences: Sequences) -> list[Mixer]:
         memory = MixerMemory(len(specs), self.device)
@@ -74,7 +107,7 @@ class CudaOps(TorchOps):
         return super().mixers([spec], sequences)[0]
 
     def sampler(self, sequences: Sequences, vocabulary: int) -> Sampler:
-        return CudaSampler(self, self.gpu, sequences, vocabulary)
+        return CudaSampler(self, self.gpu, sequences, vocabulary, self.head)
 
     def compile_ahead(self, works: Sequence[Callable[[], object]]) -> None:
         self.gpu.rehearse(works)

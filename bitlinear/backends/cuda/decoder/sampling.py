@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from bitlinear.backends.cuda.decoder.body import Body, addresses
+from bitlinear.backends.cuda.decoder.head import Head, Screen
 from bitlinear.backends.cuda.interface import Device, Launch
 from bitlinear.backends.decoder import DecoderOps, Linear, Prologue, Sampling, Sequences
 from bitlinear.packing import ceil_div
@@ -22,6 +23,7 @@ STEPS_AHEAD = 3
 # From kernels/sampling/scores.cuh.
 _BANNED, _IN_PROMPT = 1 << 30, 1 << 29
 _SETTINGS = struct.Struct("3Q6f4i")
+_TOP_K_WORD = 12  # of the settings
 _MOST_SEGMENTS = 1024
 _SEGMENT_WARPS = 8
 
@@ -50,7 +52,15 @@ class SampleDraw(_Scores):
 
 
 class CudaSampler:
-    def __init__(self, ops: DecoderOps, gpu: Device, sequences: Sequences, vocabulary: int) -> None:
+    def __init__(
+        self,
+        ops: DecoderOps,
+        gpu: Device,
+        sequences: Sequences,
+        vocabulary: int,
+        head: Head | None = None,
+    ) -> None:
+        self._head, self._screens = head, False
         self.ops, self.sequences, self.vocabulary = ops, sequences, vocabulary
         tokens, self.rows = sequences.tokens, len(sequences.tokens)
         segment = 128 * ceil_div(vocabulary, 128 * _MOST_SEGMENTS)
@@ -104,10 +114,18 @@ class CudaSampler:
         request = torch.frombuffer(bytearray(settings + bytes(4 * self.rows)), dtype=torch.int32)
         self._request.copy_(request, non_blocking=True)
         self._fetched = 0
-        return None
+        keep = sampling.top_k or (self.vocabulary if sampling.temperature else 1)
+        self._screens = (
+            new_tokens > 1 and self._head is not None and self._head.start(self.rows, keep)
+        )
+        return self._screens
 
     def sample(self, head: Linear, prologue: Prologue) -> None:
-        self.choose(self.ops.project([head], prologue)[0])
+        if self._screens and self._head is not None:
+            screen = Screen(self._request[_TOP_K_WORD], self.marks)
+            self.choose(self._head.screened_logits(prologue, screen))
+        else:
+            self.choose(self.ops.project([head], prologue)[0])
 
     def choose(self, logits: torch.Tensor) -> None:
         logits, steps = logits.contiguous(), self._request[-self.rows :]

@@ -37,6 +37,7 @@ u32 fma_pair(u32 a, u32 b, u32 c) {
 }
 
 inline float fast_exp2(float value) { return value < -126 ? 0 : exp2f(value); }
+inline u32 select_bits(u32 mask, u32 ones, u32 zeros) { return ones & mask | zeros & ~mask; }
 inline float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
 
 inline void pdl_trigger() {}
@@ -143,6 +144,14 @@ void mma(Sum* sums, const Words& a, u32 b0, u32 b1) {
   }
 }
 
+inline void count_common_bits(int* sums, const Words& a, u32 b0, u32 b1) {
+  const OperandRows rows(a);
+  const auto b = exchange(Vector<u32, 2>{b0, b1});
+  for (int i = 0; i < 4; i++)
+    for (int j = 0; j < 8; j++)
+      sums[i] += __popc(rows.words[i / 2][j] & b[4 * (lane() % 4 * 2 + i % 2) + j % 4][j / 4]);
+}
+
 struct Mbarrier {
   u32 expected : 15, arrived : 15, phase : 1;
   int bytes;
@@ -191,13 +200,6 @@ void claim_registers() {}
 
 inline u8* swizzled(const u8* address) {
   return reinterpret_cast<u8*>(u64(address) ^ (u64(address) >> 3 & 0x70));
-}
-
-inline void bulk_load(void* shared, const void* global, int bytes, u64* barrier) {
-  require((u64(shared) | u64(global) | bytes) % 16 == 0, "bulk copy alignment");
-  require(self->block->holds(shared, bytes), "bulk copy outside shared memory");
-  memcpy(shared, global, bytes);
-  count_bytes(barrier, bytes);
 }
 
 inline void prefetch_tensor_map(const TensorMap&) {}
