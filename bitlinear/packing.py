@@ -215,10 +215,11 @@ def pack_trits(trits: torch.Tensor) -> torch.Tensor:
 
 def from_offset_codes(data: torch.Tensor) -> torch.Tensor:
     """Bytes of four 2-bit `t + 1`, as most other formats have them -> the same in our codes."""
-    high, low = (data >> 1).bitwise_and_(_LOW_BITS), data & _LOW_BITS
-    if data.numel() and (high & low).max():
+    high = (data >> 1).bitwise_and_(_LOW_BITS)
+    if data.numel() and (high & data).max():
         raise ValueError("it holds the code for +2, which is not ternary")
-    return low.bitwise_or_(high).bitwise_xor_(_LOW_BITS).mul_(2).bitwise_or_(high)
+    # 2 - 2 * code + 3 * high takes 0, 1 and 2 to 2, 0 and 1, in all four places at once.
+    return torch.rsub(data, 2 * _LOW_BITS, alpha=2).add_(high, alpha=3)
 
 
 def separate_codes(data: torch.Tensor) -> torch.Tensor:

@@ -27,20 +27,21 @@ def convert_i2_s(data: torch.Tensor) -> torch.Tensor:
 def _from_runs(data: torch.Tensor, shifts: tuple[int, ...]) -> torch.Tensor:
     """Every 32 bytes hold four runs of 32 inputs, one at each of these bit positions."""
     words = from_offset_codes(data).view(-1).view(torch.int32)
-    runs = [_gathered((words >> shift).bitwise_and_(0x03030303)) for shift in shifts]
+    runs = [_gathered(words, shift) for shift in shifts]
     # A run is now 8 bytes, and moves much faster as one word.
     return torch.stack([run.view(torch.int64) for run in runs], dim=1).view(torch.uint8)
 
 
 def _from_digits(digits: torch.Tensor) -> torch.Tensor:
     """A byte for each `t + 1` -> our codes."""
-    return from_offset_codes(_gathered(digits.view(torch.int32)))
+    return from_offset_codes(_gathered(digits.view(torch.int32), 0))
 
 
-def _gathered(words: torch.Tensor) -> torch.Tensor:
-    """Words of four 2-bit values, one in each byte -> a byte each. Overwrites `words`."""
+def _gathered(words: torch.Tensor, shift: int) -> torch.Tensor:
+    """For each int32, one byte of the two bits that start at `shift` in each of its four."""
+    mask = int.from_bytes(bytes([3 << shift]) * 4, signed=True)
     # The multiplication adds shifted copies, which meet without carries in the top byte.
-    return words.mul_(0x01041040).bitwise_right_shift_(24).to(torch.uint8)
+    return (words & mask).mul_(0x01041040 >> shift).bitwise_right_shift_(24).to(torch.uint8)
 
 
 def _split(blocks: torch.Tensor, scale_first: bool) -> tuple[torch.Tensor, torch.Tensor]:
