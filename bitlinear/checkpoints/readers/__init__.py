@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from bitlinear.checkpoints.readers import maple
 from bitlinear.checkpoints.readers.gguf import model as gguf_model
 from bitlinear.checkpoints.readers.recognition import read_safetensors
 from bitlinear.checkpoints.storage import files, gguf_file
@@ -33,7 +34,10 @@ def _open(source: Source, headers_only: bool) -> Checkpoint:
         checkpoint.generation = files.read_json(settings) if settings.is_file() else None
         return checkpoint
 
-    return read_whole(place, read)
+    checkpoint = read_whole(place, read)
+    if checkpoint.config.get("model_type") == maple.MODEL_TYPE:
+        maple.provide_class()
+    return checkpoint
 
 
 def _read_files(place: Path, headers_only: bool) -> Checkpoint:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from bitlinear.checkpoints.readers import bitnet, cortex, minicpm, mlx, native, rotation
+from bitlinear.checkpoints.readers import bitnet, cortex, maple, minicpm, mlx, native, rotation
 from bitlinear.checkpoints.storage.hub import MLX_ROTATION_NAME, PACKING_NAME
 from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, Manifest
 from bitlinear.checkpoints.storage.stored import Checkpoint, StoredTensor
@@ -49,6 +49,8 @@ def _read_weights(config: dict[str, Any], tensors: dict[str, StoredTensor]) -> C
         return native.read(config, Manifest.from_json(quantization), tensors)
     if minicpm.recognises(config):
         config = minicpm.as_granite(config)
+    if config.get("model_type") == maple.MODEL_TYPE:
+        config, tensors = maple.from_published(config, tensors)
     if method == "bitnet":
         return bitnet.read(config, quantization, tensors)
     if (settings := mlx.settings_in(config, quantization)) is not None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from bitlinear.checkpoints.readers.gguf.settings import Settings
+from bitlinear.checkpoints.readers.maple import rope_by_layer_type
 from bitlinear.checkpoints.readers.minicpm import granite_settings
 
 Config = dict[str, Any]
@@ -126,6 +127,20 @@ def _qwen3_moe(settings: Settings, config: Config) -> Config:
     }
 
 
+def _maple(settings: Settings, config: Config) -> Config:
+    sliding = settings.flags("attention.sliding_window_pattern", config["num_hidden_layers"])
+    rope, experts = config["rope_parameters"], _qwen3_moe(settings, config)
+    if not experts["norm_topk_prob"]:
+        raise settings.error("expert_weights_norm", "must be true for Maple")
+    rope["rope_theta"] = settings.number("rope.freq_base_swa", rope["rope_theta"])
+    return experts | {
+        "layer_types": ["sliding_attention" if flag else "full_attention" for flag in sliding],
+        "sliding_window": settings.count("attention.sliding_window"),
+        "swiglu_limit": settings.number("swiglu_clamp_exp"),
+        "rope_parameters": rope_by_layer_type(rope),
+    }
+
+
 class Architecture(NamedTuple):
     model_type: str
     class_name: str
@@ -151,6 +166,13 @@ ARCHITECTURES = {
     ),
     "qwen3moe": Architecture(
         "qwen3_moe", "Qwen3MoeForCausalLM", block_names=_EXPERT_NAMES, own_settings=_qwen3_moe
+    ),
+    "maple": Architecture(
+        "maple",
+        "MapleForCausalLM",
+        block_names=_EXPERT_NAMES,
+        own_settings=_maple,
+        partial_rope=True,
     ),
     "minicpm": Architecture(
         "granite", "GraniteForCausalLM", own_settings=_minicpm, interleaves_rope=True

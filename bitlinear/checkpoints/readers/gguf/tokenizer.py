@@ -56,7 +56,7 @@ _SPLITS = {
 # For files that do not name their rule, such as that of BitNet b1.58 2B.
 _SPLIT_OF_ARCHITECTURE = {
     **dict.fromkeys(("bitnet-b1.58", "bitnet-25"), "llama3"),
-    **dict.fromkeys(("qwen3", "qwen3moe"), "qwen2"),
+    **dict.fromkeys(("qwen3", "qwen3moe", "maple"), "qwen2"),
     "qwen35": "qwen35",
 }
 _UNSUPPORTED = (
