@@ -56,7 +56,7 @@ def random_weights():
             for role, size in (("gate", 8), ("up", 8), ("down", 1 / 16)):
                 block[f"mlp.experts.{expert}.{role}_proj"] = size * ternary((256, 256), 256)
         weights |= {f"model.layers.{index}.{name}": weight for name, weight in block.items()}
-    return {f"{name}.weight": weight for name, weight in weights.items()}
+    return {f"{name}.weight": weight.half().float() for name, weight in weights.items()}
 
 
 def reference(weights):

@@ -19,7 +19,7 @@ PACKING = "hadamard_packing.json"
 
 def write_rotated(folder, model, pattern="proj", signed=True):
     keys = with_ternary(model, pattern)
-    model.save_pretrained(folder, save_original_format=False)
+    model.save_pretrained(folder)
     signs = random_signs(model) if signed else {}
     unrotate(model, keys, 128, signs)
     tied = model.config.tie_word_embeddings and "embed" in pattern

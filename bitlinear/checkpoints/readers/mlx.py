@@ -28,6 +28,7 @@ _ROTATION_KEYS = (
     "gdn_activation_layout",
     "hadamard_config",
 )
+_NAMESPACES = ("mlx-lm-text", "mlx-vlm-qwen3_5")
 _OUTSIDE_THE_DECODER = re.compile(r"vision_tower\.|model\.visual\.|(.*\.)?mtp\.")
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|tok_embeddings|word_embeddings|wte)")
 
@@ -162,6 +163,7 @@ def _keep_qwen35_decoder(checkpoint: Checkpoint) -> None:
 
 def _rotate(checkpoint: Checkpoint, config: dict[str, Any]) -> None:
     choice(config, "schema_version", (1, 2), 2)
+    choice(config, "tensor_namespace", _NAMESPACES, _NAMESPACES[0])
     choice(config, "gdn_activation_layout", ("grouped",), "grouped")
     modules = config.get("modules")
     if not modules or not isinstance(modules, list) or set(map(type, modules)) != {dict}:

@@ -22,7 +22,8 @@ def read_safetensors(
     config: dict[str, Any], tensors: dict[str, StoredTensor], folder: Path
 ) -> Checkpoint:
     checkpoint = _read_weights(dict(config), tensors)
-    if checkpoint.refusals or any(key.endswith(".signs") for key in checkpoint.tensors):
+    is_rotated = any(key.endswith(".input_transform.signs") for key in checkpoint.tensors)
+    if checkpoint.refusals or is_rotated:
         return checkpoint
     # Our own format too: the first release packed rotated weights as they were, and kept this file.
     if (folder / PACKING_NAME).is_file():

@@ -5,11 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from bitlinear.checkpoints.storage.extras import require
-from bitlinear.checkpoints.storage.files import CONFIG_NAME
+from bitlinear.checkpoints.storage.files import CONFIG_NAME, read_json
 from bitlinear.checkpoints.storage.folders import copy_companions, copy_plain, marked_encoding
 from bitlinear.checkpoints.storage.gguf_file import GgufFile
 from bitlinear.checkpoints.storage.sources import Source, find_tokenizer
 from bitlinear.checkpoints.storage.staging import read_whole
+
+# bitnet.cpp's converter writes a template with this word, which its model was not trained on.
+_WRONG_TEMPLATE_MARK = "BITNETAssistant:"
+_BITNET_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{{ message['role'] | capitalize }}: {{ message['content'] | trim }}<|eot_id|>"
+    "{% endfor %}{% if add_generation_prompt %}Assistant: {% endif %}"
+)
 
 
 def load_tokenizer(source: Source) -> Any:
@@ -26,20 +34,38 @@ def tokenizer_if_any(source: Source) -> Any:
     if isinstance(found, GgufFile):
         from bitlinear.checkpoints.readers.gguf.tokenizer import build_tokenizer, has_tokenizer
 
-        return build_tokenizer(found) if has_tokenizer(found) else None
-    return read_whole(found, lambda: _from_folder(found))
+        tokenizer = build_tokenizer(found) if has_tokenizer(found) else None
+    else:
+        tokenizer = read_whole(found, lambda: _from_folder(found))
+    # A folder that was packed from such a file may have that template too.
+    template = getattr(tokenizer, "chat_template", None)
+    if _WRONG_TEMPLATE_MARK in str(template) and "<|eot_id|>" in tokenizer.get_vocab():
+        tokenizer.chat_template = _BITNET_TEMPLATE
+    return tokenizer
 
 
 def _from_folder(folder: Path) -> Any:
-    from transformers import AutoTokenizer
-
     # Given no files, transformers makes up a tokenizer with an empty vocabulary.
     if not any(next(folder.glob(name), None) for name in ("tokenizer*", "vocab*", "*.model")):
         return None
     if not any(marked_encoding(path) for path in folder.iterdir() if path.is_file()):
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return _from_plain_folder(folder)
     with tempfile.TemporaryDirectory() as plain:
         copy_companions(folder, Path(plain))
         if (folder / CONFIG_NAME).is_file():
             copy_plain(folder / CONFIG_NAME, Path(plain, CONFIG_NAME))
-        return AutoTokenizer.from_pretrained(plain, trust_remote_code=False)
+        return _from_plain_folder(Path(plain))
+
+
+def _from_plain_folder(folder: Path) -> Any:
+    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
+
+    # transformers would warn about a model type that it lacks, and that our readers translate.
+    config = read_json(folder / CONFIG_NAME) if (folder / CONFIG_NAME).is_file() else {}
+    is_known = str(config.get("model_type")) in CONFIG_MAPPING
+    options = (
+        {}
+        if is_known
+        else {"config": PreTrainedConfig(tokenizer_class=config.get("tokenizer_class"))}
+    )
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)

@@ -30,6 +30,7 @@ from bitlinear.text import some_of
 _NAME = re.compile(r"(?:blk\.([0-9]{1,6})\.)?(.+)", re.DOTALL)
 _ROPE_HEADS = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_UNSUPPORTED = ("prism.", "adapter.", "tokenizer.ggml.suppress_tokens")
 _PROJECTION = re.compile(r".*(_proj|in_proj_\w+)\.weight")
 
 
@@ -79,7 +80,7 @@ def _refusals(file: GgufFile, architecture: str | None) -> list[str]:
     reasons = [
         f"it sets {key}, which is not supported"
         for key in file.metadata
-        if key.startswith(("prism.", "adapter.")) and not key.startswith(PREFIX)
+        if key.startswith(_UNSUPPORTED) and not key.startswith(PREFIX)
     ]
     layout = file.get(f"{architecture}.tensor_data_layout", str, "")
     if layout.lower().startswith("i2_s"):

@@ -65,13 +65,6 @@ _UNSUPPORTED = (
     "normalizer.lowercase",
     "normalizer.strip_accents",
 )
-# bitnet.cpp's converter writes a template with this word, which its model was not trained on.
-_WRONG_TEMPLATE_MARK = "BITNETAssistant:"
-_BITNET_TEMPLATE = (
-    "{{ bos_token }}{% for message in messages %}"
-    "{{ message['role'] | capitalize }}: {{ message['content'] | trim }}<|eot_id|>"
-    "{% endfor %}{% if add_generation_prompt %}Assistant: {% endif %}"
-)
 
 
 def has_tokenizer(file: GgufFile) -> bool:
@@ -136,17 +129,11 @@ def _build(file: GgufFile, rule: _SplitRule | None) -> Any:
     )
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
-        chat_template=_chat_template(file, vocabulary),
+        chat_template=file.get("tokenizer.chat_template", str),
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
         **special,
     )
-
-
-def _chat_template(file: GgufFile, vocabulary: dict[str, int]) -> str | None:
-    template: str | None = file.get("tokenizer.chat_template", str)
-    is_wrong = template and _WRONG_TEMPLATE_MARK in template and "<|eot_id|>" in vocabulary
-    return _BITNET_TEMPLATE if is_wrong else template
 
 
 def _split_rule(file: GgufFile) -> _SplitRule:
