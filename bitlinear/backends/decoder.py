@@ -210,6 +210,9 @@ class DecoderOps(Protocol):
     def running(self) -> AbstractContextManager[object]:
         """Surrounds each request. Weights may have changed in place before it, and may after it."""
 
+    def deferring(self) -> AbstractContextManager[object]:
+        """Within it nothing that the ops return is read, so their work may wait for its end."""
+
     def embed(self, table: Embedding, tokens: torch.Tensor) -> torch.Tensor:
         """A new residual stream for int64 `tokens [rows]`, of which -1 counts as 0."""
 

@@ -168,8 +168,9 @@ class Engine:
     def _chunk(self, numbers: torch.Tensor) -> None:
         starts, lengths, tokens = numbers.tensor_split([self.batch, 2 * self.batch])
         chunk = Chunk(starts, lengths)
-        # A copy of the tokens is aligned.
-        state = self._blocks(tokens.clone(), lambda mixer, inputs: mixer.prefill(inputs, chunk))
+        tokens = tokens.clone()  # aligned
+        with self.ops.deferring():
+            state = self._blocks(tokens, lambda mixer, inputs: mixer.prefill(inputs, chunk))
         first = torch.arange(0, len(tokens), len(tokens) // self.batch, device=tokens.device)
         last = first + (lengths - 1).clamp(min=0)
         hidden = state.x[last] if state.pending is None else state.x[last] + state.pending[last]

@@ -42,12 +42,15 @@ class Stepper(Protocol):
         """Take note of the tokens that the request made."""
 
 
-def run(engine: Stepper, request: Request) -> torch.Tensor:
-    """The new tokens, on the CPU. The engine's batch may be larger than the request's."""
+def run(engine: Stepper, request: Request, begun: Callable[[], None] | None = None) -> torch.Tensor:
+    """The new tokens, on the CPU. The engine's batch may be larger than the request's.
+
+    begun: is called once the prompts are queued, and before any of the request's callbacks.
+    """
     batch, width = request.input_ids.shape
     ids = F.pad(request.input_ids, (0, request.max_new_tokens))
     columns, length, ended = ids.numpy().T, width, [False] * batch
-    for tokens in _committed(_tokens(engine, request, ids)):
+    for tokens in _committed(_tokens(engine, request, ids, begun)):
         pairs = list(zip(tokens, ended, strict=False))
         if any(token < 0 and not over for token, over in pairs):
             raise FloatingPointError(
@@ -78,7 +81,9 @@ def _committed(steps: Iterator[list[int]]) -> Iterator[list[int]]:
         raise RuntimeError(f"generation cannot go on: {reason}") from reason
 
 
-def _tokens(engine: Stepper, request: Request, ids: torch.Tensor) -> Iterator[list[int]]:
+def _tokens(
+    engine: Stepper, request: Request, ids: torch.Tensor, begun: Callable[[], None] | None
+) -> Iterator[list[int]]:
     """Each step's tokens, which the caller enters in `ids` before it asks for the next."""
     batch, width = request.input_ids.shape
     count, process = request.max_new_tokens, request.process
@@ -94,10 +99,13 @@ def _tokens(engine: Stepper, request: Request, ids: torch.Tensor) -> Iterator[li
             scores = process(ids[:, : width + index], logits[:batch].to(torch.float32, copy=True))
             engine.sampler.choose(F.pad(scores.to(logits.device), (0, 0, 0, engine.batch - batch)))
 
+    state = engine.read(request)
+    if not process:
+        engine.sample(state)
+    if begun is not None:
+        begun()
     if process:
-        choose(engine.logits(engine.read(request)), 0)
-    else:
-        engine.sample(engine.read(request))
+        choose(engine.logits(state), 0)
     queued = deque([engine.sampler.fetch()])
     for index in range(1, count):
         if len(queued) > (0 if process else engine.ops.steps_ahead):

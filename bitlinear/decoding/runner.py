@@ -3,8 +3,8 @@
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -32,6 +32,10 @@ class NoGain(Unsupported):
     """Nothing that the caller of `model.generate` could change, so it is not worth a warning."""
 
 
+class _Changed(Exception):
+    pass
+
+
 class Runner:
     """Holds no strong reference to its model, with which it dies."""
 
@@ -54,7 +58,7 @@ class Runner:
                 raise Unsupported("a callback of one request has made another")
             self._busy = True
             try:
-                return self._current_engines(model).run(model, request)
+                return self._run(model, request)
             finally:
                 self._busy = False
 
@@ -63,6 +67,14 @@ class Runner:
             self._reported.add(str(reason))
             message = f"bitlinear is generating with transformers' slower loop: {reason}"
             warnings.warn(message, SlowGenerationWarning, stacklevel=4)
+
+    def _run(self, model: Any, request: Request) -> torch.Tensor:
+        if self.engines is not None and self.engines.fused_and_asynchronous:
+            # A fingerprint takes a millisecond, in which the device can read the prompt. If the
+            # model has changed it reads the old tensors, which the description has kept alive.
+            with suppress(Unsupported, _Changed):
+                return self.engines.run_unless_changed(model, request)
+        return self._current_engines(model).run(model, request)
 
     def _current_engines(self, model: Any) -> "_Engines":
         engines, fingerprint = self.engines, inspection.fingerprint(model)
@@ -102,7 +114,21 @@ class _Engines:
         except Unsupported as reason:
             raise Unsupported(f"{unfused}, and its step cannot be captured: {reason}") from reason
 
-    def _run(self, kind: type, model: Any, request: Request) -> torch.Tensor:
+    @property
+    def fused_and_asynchronous(self) -> bool:
+        makings = self.makings.get(Engine)
+        return isinstance(makings, tuple) and makings[0].steps_ahead > 0
+
+    def run_unless_changed(self, model: Any, request: Request) -> torch.Tensor:
+        def check() -> None:
+            if inspection.fingerprint(model) != self.fingerprint:
+                raise _Changed
+
+        return self._run(Engine, model, request, check)
+
+    def _run(
+        self, kind: type, model: Any, request: Request, begun: Callable[[], None] | None = None
+    ) -> torch.Tensor:
         with self._remembering_refusals(kind):
             ops, subject = self._makings(kind, model)
         if kind is Engine:
@@ -119,7 +145,7 @@ class _Engines:
                 (self.by_batch[other] if ops.steps_ahead else self.by_batch.pop(other)).reserve(0)
             if key not in self.by_batch:
                 self.by_batch[key] = kind(subject, ops, key[1])
-            return loop.run(self.by_batch[key], request)
+            return loop.run(self.by_batch[key], request, begun)
 
     def _makings(self, kind: type, model: Any) -> tuple[DecoderOps, object]:
         if kind not in self.makings and kind is Engine:

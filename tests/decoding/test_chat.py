@@ -12,7 +12,10 @@ from bitlinear.cli import generating, main
 from bitlinear.decoding.conversation import Conversation
 from bitlinear.decoding.engine import Engine
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*ruin", "error::bitlinear.SlowGenerationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*ruin", "error::bitlinear.SlowGenerationWarning"),
+    pytest.mark.usefixtures("small_chunks"),
+]
 
 PLAIN = "{% for m in messages %}w1 {{ m.content }} {% endfor %}{{ 'w1' * add_generation_prompt }}"
 # Like Qwen's, it opens a new answer with tokens that a past one lacks.

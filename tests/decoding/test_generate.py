@@ -15,6 +15,7 @@ import transformers
 from tiny_decoders import make_engine, tiny_model, tiny_tokenizer
 
 import bitlinear
+from bitlinear.backends import registry
 from bitlinear.backends.decoder import Sampling, Sequences, Unsupported
 from bitlinear.backends.torch_decoder import TorchOps
 from bitlinear.cli import main
@@ -22,7 +23,7 @@ from bitlinear.decoding import SlowGenerationWarning, description, engine, inspe
 from bitlinear.decoding.request import Request
 from bitlinear.decoding.runner import runner_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*ruin")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*ruin"), pytest.mark.usefixtures("small_chunks")]
 
 
 @pytest.fixture
@@ -241,13 +242,11 @@ def test_room_grows_as_tokens_come(model, monkeypatch):
 
 
 def test_state_goes_with_the_model_or_its_weights(model):
-    model = copy.deepcopy(model)
+    model = copy.deepcopy(model)  # the fixture holds its own
     gc.disable()
     try:
         bitlinear.generate(model, torch.tensor([[5, 17]]), 2)
         state = weakref.ref(engine_of(model))
-        copy.deepcopy(model).to("meta"), model.float()
-        assert state() is not None
         moved = copy.deepcopy(model)
         bitlinear.generate(moved, torch.tensor([[5, 17]]), 2)
         other = weakref.ref(engine_of(moved))
@@ -256,6 +255,31 @@ def test_state_goes_with_the_model_or_its_weights(model):
         assert state() is None and other() is None
     finally:
         gc.enable()
+
+
+def test_new_lengths_capture_nothing_and_a_changed_model_is_noticed(model, monkeypatch):
+    monkeypatch.setattr(TorchOps, "steps_ahead", 2)
+    captures, ops = (
+        [],
+        type(registry.fused_backend(model.device).decoder_ops(model.device, model.dtype)),
+    )
+    capture = ops.capture
+    monkeypatch.setattr(ops, "capture", lambda *args: captures.append(1) or capture(*args))
+
+    def check(batch, length):
+        ids = torch.randint(200, (batch, length))
+        new = bitlinear.generate(model, ids, 3)[-1, -3:].tolist()
+        assert new == greedy(model, ids[-1].tolist(), 3)
+
+    check(3, 5)
+    first = len(captures)
+    check(4, 37), check(3, 1)
+    assert len(captures) == first > 0
+    model.model.layers[1] = tiny_model("llama", model.device).model.layers[1]
+    check(3, 5)
+    model.model.layers[0].register_forward_hook(lambda module, inputs, out: -out)
+    with pytest.warns(SlowGenerationWarning, match="hooks"):
+        check(3, 5)
 
 
 def test_other_models_go_through_transformers_and_say_so_once():

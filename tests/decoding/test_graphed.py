@@ -9,7 +9,10 @@ from bitlinear.backends.torch_decoder import TorchOps
 from bitlinear.decoding import SlowGenerationWarning, graphed, loop
 from bitlinear.decoding.runner import runner_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*ruin", "error::bitlinear.SlowGenerationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*ruin", "error::bitlinear.SlowGenerationWarning"),
+    pytest.mark.usefixtures("small_chunks"),
+]
 
 _SIZES = {"vocab_size": 200, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 _SIZES |= {"bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0}

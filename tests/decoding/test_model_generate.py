@@ -12,16 +12,23 @@ from tiny_decoders import tiny_model, tiny_tokenizer
 import bitlinear
 from bitlinear.decoding import SlowGenerationWarning, loop
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*ruin", "error::bitlinear.SlowGenerationWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*ruin", "error::bitlinear.SlowGenerationWarning"),
+    pytest.mark.usefixtures("small_chunks"),
+]
 
 
 @pytest.fixture
 def requests(monkeypatch):
     """Those that our loop has served."""
     served, run = [], loop.run
-    monkeypatch.setattr(
-        loop, "run", lambda e, request: (run(e, request), served.append(request))[0]
-    )
+
+    def recording(engine, request, begun):
+        new = run(engine, request, begun)
+        served.append(request)
+        return new
+
+    monkeypatch.setattr(loop, "run", recording)
     return served
 
 

@@ -35,6 +35,9 @@ class TorchOps:
     def running(self) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def deferring(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
     def embed(self, table: Embedding, tokens: torch.Tensor) -> torch.Tensor:
         return functional.embed(table, tokens)
 
