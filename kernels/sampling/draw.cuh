@@ -1,8 +1,9 @@
 // Sampling, second half: a block draws one row's token, and a thread owns one segment.
 //
-// Nothing is sorted. Every filter keeps the tokens from some rank up, so together they are one
-// `floor`. Top-k finds its own by radix selection. Top-p is met by rejection: a token stands if the
-// mass above it is below the limit, and otherwise the next draw is among those above it.
+// The row is never sorted. Every filter keeps the tokens from some rank up, so together they are
+// one `floor`. Top-k finds its own by radix selection, and if few tokens remain each thread takes
+// one in place of its segment. Top-p is met by rejection: a token stands if the mass above it is
+// below the limit, and otherwise the next draw is among those above it.
 #pragma once
 #include "sampling/scores.cuh"
 
@@ -26,8 +27,9 @@ struct RandomStream {
 template <class C>
 struct SampleDraw {
   using Operands = SamplingOperands<C>;
-  using Scores = RowScores<C>;
-  static constexpr int kWarps = C::kThreads / 32, kBins = 256;
+  using Scores = RowScores<C, const SamplingSettings&>;  // registers are short
+  static constexpr int kWarps = C::kThreads / 32, kBins = 256,
+                       kMostListed = lesser(C::kThreads, 256);
   static_assert(C::kThreads >= Operands::kSegments);
 
   struct Shared {
@@ -35,7 +37,9 @@ struct SampleDraw {
     // Two of each, used in turn, so that one barrier is enough for a reduction.
     u64 maxima[2][kWarps];
     float sums[2][kWarps];
-    u32 digit, wanted;
+    u64 found[kMostListed], sorted[kMostListed];
+    SamplingSettings settings;
+    u32 digit, wanted, counts[2];
   };
 
   const Operands& operands;
@@ -45,15 +49,18 @@ struct SampleDraw {
   const int step, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   int reductions = 0;
   Segment own = {};
+  bool listed = false;  // whether `own` is one token
   float top;
 
   DEVICE SampleDraw(const Operands& operands, Shared& shared, u32 block)
       : operands(operands),
         shared(shared),
         index(block),
-        row(operands, block),
+        row(operands, block, shared.settings),
         step(operands.steps[block]) {
     for (int bin = threadIdx.x; bin < kBins; bin += C::kThreads) shared.bins[bin] = 0;
+    if (threadIdx.x < 2) shared.counts[threadIdx.x] = 0;
+    if (threadIdx.x == 0) shared.settings = *operands.settings;  // read only after a barrier
   }
   DEVICE bool idle() const { return false; }
 
@@ -63,31 +70,30 @@ struct SampleDraw {
     const u64 best = block_max(own.best);
     top = Ranked::score(best);
     const bool finite = top - top == 0;
-    const int token = !finite ? -1 : Ranked::token(row.settings.sharpness ? sample(best) : best);
-    __syncthreads();                                       // all have read the marks
-    const SamplingSettings settings = *operands.settings;  // again, to spare registers until here
-    if (threadIdx.x == 0) record(token, settings);
-    for (int ban = threadIdx.x; ban < settings.ban_count; ban += C::kThreads)
-      if (settings.bans[ban].steps == step + 1)
-        atomicAdd(row.marks + settings.bans[ban].token, -kBanned);
+    const int token = !finite ? -1 : Ranked::token(shared.settings.sharpness ? sample(best) : best);
+    __syncthreads();  // all have read the marks
+    if (threadIdx.x == 0) record(token);
+    for (int ban = threadIdx.x; ban < shared.settings.ban_count; ban += C::kThreads)
+      if (shared.settings.bans[ban].steps == step + 1)
+        atomicAdd(row.marks + shared.settings.bans[ban].token, -kBanned);
   }
 
   // Neighbours go to different warps, since likely tokens tend to have low ids.
   DEVICE int segment(int of_lane) const { return of_lane * kWarps + warp; }
 
   DEVICE u64 sample(u64 best) {
-    u64 floor = row.settings.top_k ? top_k_floor() : 0;
+    u64 floor = shared.settings.top_k ? top_k_floor() : 0;
     float mass = own.best ? own.mass * row.weight(Ranked::score(own.best), top) : 0.f;
     if (floor) mass = own_mass(floor);
-    const float limit = row.settings.top_p < 1 ? row.settings.top_p * block_sum(mass) : 0.f;
-    const float least = top - row.settings.min_p_gap;
+    const float limit = shared.settings.top_p < 1 ? shared.settings.top_p * block_sum(mass) : 0.f;
+    const float least = top - shared.settings.min_p_gap;
     if (least != Scores::none() && u64(Ranked::order(least)) << 32 > floor)
       mass = own_mass(floor = u64(Ranked::order(least)) << 32);
 
-    const RandomStream random = RandomStream{row.settings.seed}[index][step];
+    const RandomStream random = RandomStream{shared.settings.seed}[index][step];
     for (int round = 0;; round++) {
       const u64 drawn = draw(mass, floor, random[round]);
-      if (row.settings.top_p >= 1 || drawn >= best) return drawn;
+      if (shared.settings.top_p >= 1 || drawn >= best) return drawn;
       mass = own_mass(floor = drawn + 1);
       if (block_sum(mass) < limit) return drawn;
     }
@@ -96,14 +102,21 @@ struct SampleDraw {
   // The largest weight over exponential noise is a draw in proportion to the weights: first of a
   // segment, then of a token in it.
   DEVICE u64 draw(float mass, u64 floor, RandomStream random) {
-    const float time = random[0][segment(lane)].exponential();
-    const int first =
-        Ranked::token(block_max(Ranked::of(mass / time, segment(lane)))) * C::kSegment;
+    auto entry = [&](float weight, int token) {
+      return Ranked::of(weight / random[1][token].exponential(), token);
+    };
     u64 winner = 0;
-    for (int token = first + threadIdx.x; token < first + C::kSegment; token += C::kThreads) {
-      const float score = row.score(row.logit(token), row.mark(token));
-      const u64 entry = Ranked::of(row.weight(score, top) / random[1][token].exponential(), token);
-      if (Ranked::of(score, token) >= floor && entry > winner) winner = entry;
+    if (listed) {
+      if (mass > 0) winner = entry(mass, Ranked::token(own.best));
+    } else {
+      const float time = random[0][segment(lane)].exponential();
+      const int first =
+          Ranked::token(block_max(Ranked::of(mass / time, segment(lane)))) * C::kSegment;
+      for (int token = first + threadIdx.x; token < first + C::kSegment; token += C::kThreads) {
+        const float score = row.score(row.logit(token), row.mark(token));
+        const u64 own_entry = entry(row.weight(score, top), token);
+        if (Ranked::of(score, token) >= floor && own_entry > winner) winner = own_entry;
+      }
     }
     const int token = Ranked::token(block_max(winner));
     return Ranked::of(row.score(row.logit(token), row.mark(token)), token);
@@ -119,6 +132,7 @@ struct SampleDraw {
   }
 
   DEVICE float own_mass(u64 floor) const {
+    if (listed) return own.best >= floor ? row.weight(Ranked::score(own.best), top) : 0.f;
     float result = 0;
     for_each_segment(floor, [&](int owner, const auto& scores) {
       float mass = 0;
@@ -132,29 +146,55 @@ struct SampleDraw {
     return result;
   }
 
+  // Calls visit(ranked) for each of the thread's tokens whose score has at least this order.
+  template <class Visit>
+  DEVICE void for_each_token(u32 least, Visit visit) const {
+    for_each_segment(u64(least) << 32, [&](int owner, const auto& scores) {
+#pragma unroll
+      for (int i = 0; i < Scores::kEach; i++)
+        if (Ranked::order(scores[i]) >= least)
+          visit(Ranked::of(scores[i], row.token(segment(owner), i)));
+    });
+  }
+
   // Keeps all tokens that tie with the k-th. The k-th best of the segments is a bound to start
   // from.
   DEVICE u64 top_k_floor() {
-    u32 bound = 0;
-    if (row.settings.top_k <= Operands::kSegments)
-      bound = select(3, [&](auto count) { count(own.best >> 32); });
-    const u32 order = select(4, [&](auto count) {
-      for_each_segment(u64(bound) << 32, [&](int, const auto& scores) {
-#pragma unroll
-        for (int i = 0; i < Scores::kEach; i++)
-          if (Ranked::order(scores[i]) >= bound) count(Ranked::order(scores[i]));
+    const int k = shared.settings.top_k;
+    u32 least = k <= Operands::kSegments ? select(2, [&](auto count) { count(own.best); }) : 0;
+    if (least <= Ranked::order(Scores::none())) least = Ranked::order(Scores::none()) + 1;
+    int count;
+#pragma unroll 1
+    for (int attempt = 0;; attempt++) {
+      for_each_token(least, [&](u64 ranked) {
+        const u32 place = atomicAdd(shared.counts + attempt, 1u);
+        if (place < kMostListed) shared.found[place] = ranked;
       });
-    });
-    return u64(order) << 32;
+      __syncthreads();
+      count = shared.counts[attempt];
+      if (count <= kMostListed) break;
+      if (attempt || count <= k) return u64(least) << 32;
+      least = select(4, [&](auto count) { for_each_token(least, count); });
+    }
+    // In order, so that sums do not depend on which thread came first.
+    if (threadIdx.x < count) {
+      int above = 0;
+      for (int i = 0; i < count; i++) above += shared.found[i] > shared.found[threadIdx.x];
+      shared.sorted[above] = shared.found[threadIdx.x];
+    }
+    __syncthreads();
+    own.best = threadIdx.x < count ? shared.sorted[threadIdx.x] : 0, listed = true;
+    return shared.sorted[lesser(k, count) - 1] >> 32 << 32;
   }
 
-  // The first `bytes` bytes of the k-th largest of the numbers that `list` passes to its argument.
+  // The first `bytes` bytes of the k-th largest of the scores that `list` passes to its argument.
   template <class List>
   DEVICE u32 select(int bytes, List list) {
-    u32 prefix = 0, mask = 0, wanted = row.settings.top_k;
+    u32 prefix = 0, mask = 0, wanted = shared.settings.top_k;
 #pragma unroll 1
     for (int shift = 24; shift >= 32 - 8 * bytes; shift -= 8) {
-      list([&](u32 number) {
+      list([&](u64 ranked) {
+        const u32 number = ranked >> 32;
         if ((number & mask) == prefix) atomicAdd(shared.bins + (number >> shift) % kBins, 1u);
       });
       __syncthreads();
@@ -203,15 +243,16 @@ struct SampleDraw {
     return lane_sum(lane < kWarps ? sums[lane] : 0.f);
   }
 
-  DEVICE void record(int token, const SamplingSettings& settings) const {
+  DEVICE void record(int token) const {
     operands.host_tokens[step % operands.host_slots * operands.rows + index] = token;
     operands.tokens[index] = token;
     operands.steps[index] = step + 1;
     atomicAdd(reinterpret_cast<u64*>(operands.positions + index), 1ull);
-    if (!settings.penalizes) return;
+    if (!shared.settings.penalizes) return;
     if (token >= 0) atomicAdd(row.marks + token, 1);
-    if (!settings.window) return;
-    int& place = settings.history[u64(index) * settings.window + step % settings.window];
+    if (!shared.settings.window) return;
+    int& place = shared.settings
+                     .history[u64(index) * shared.settings.window + step % shared.settings.window];
     if (place >= 0)
       atomicAdd(row.marks + (place & kCountMask), place & kInPrompt ? -kInPrompt : -1);
     place = token;

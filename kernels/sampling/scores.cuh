@@ -64,16 +64,16 @@ struct SamplingOperands {
   int rows, host_slots;
 };
 
-// One row's logits after penalties and bans.
-template <class C>
+// One row's logits after penalties and bans. Settings is a copy of the settings, or a reference.
+template <class C, class Settings>
 struct RowScores {
   static constexpr int kEach = C::kSegment / 32;
-  const SamplingSettings settings;
+  Settings settings;
   const typename C::Logit* logits;
   int* marks;
 
-  DEVICE RowScores(const SamplingOperands<C>& operands, u64 row)
-      : settings(*operands.settings),
+  DEVICE RowScores(const SamplingOperands<C>& operands, u64 row, Settings settings)
+      : settings(settings),
         logits(operands.logits + row * C::kVocabulary),
         marks(operands.marks + row * C::kVocabulary) {}
 

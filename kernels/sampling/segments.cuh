@@ -5,7 +5,7 @@
 template <class C>
 struct SampleSegments {
   using Operands = SamplingOperands<C>;
-  using Scores = RowScores<C>;
+  using Scores = RowScores<C, const SamplingSettings>;
   struct Shared {};
 
   const Operands& operands;
@@ -15,7 +15,7 @@ struct SampleSegments {
   DEVICE SampleSegments(const Operands& operands, Shared&, u32 block)
       : operands(operands),
         index((block * C::kThreads + threadIdx.x) / 32),
-        row(operands, index / Operands::kSegments) {}
+        row(operands, index / Operands::kSegments, *operands.settings) {}
   DEVICE bool idle() const { return false; }
 
   DEVICE void run() {

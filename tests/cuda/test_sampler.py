@@ -111,6 +111,17 @@ def test_ties(target):
         assert set(choose(started(target, sampling, prompts, SMALL), logits)) == kept
 
 
+@pytest.mark.parametrize("top_k", [3, 20, 40])
+def test_logits_below_the_top_k_do_not_change_a_seeded_draw(target, top_k):
+    logits = torch.randn(6, SMALL)
+    logits[:, :100] += 3  # the likely tokens share a segment, as in a real vocabulary
+    screened = logits.where(logits >= logits.topk(top_k).values[:, -1:], -torch.inf)
+    sampling, prompts = Sampling(2.0, top_k, 0.9, seed=1), torch.zeros(6, 1, dtype=torch.int64)
+    full, few = (choose(started(target, sampling, prompts, SMALL), x) for x in (logits, screened))
+    assert full == few
+    assert screened[range(6), full].isfinite().all()
+
+
 @pytest.mark.parametrize("sampling", [Sampling(), FILTERS["all"]])
 def test_logits_that_are_not_finite_give_no_token(target, sampling):
     logits = torch.full((4, SMALL), -torch.inf)

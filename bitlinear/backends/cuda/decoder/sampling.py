@@ -48,7 +48,7 @@ class SampleDraw(_Scores):
     triggers: ClassVar[bool] = False  # the mixers read the positions without waiting
 
     def shared_bytes(self) -> int:
-        return 2048
+        return 6 << 10
 
 
 class CudaSampler:
