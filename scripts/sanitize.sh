@@ -11,5 +11,6 @@ for tool in ${1:-memcheck racecheck}; do
   compute-sanitizer --tool "$tool" --kernel-name kns=bitlinear --error-exitcode 1 \
     --report-api-errors no \
     python -m pytest -q -m gpu -p without_cublas \
-    tests/cuda/test_{kernel_families,mixers,sampler}.py tests/decoding/test_engine.py
+    tests/cuda/test_{kernel_families,mixers,sampler,stream_gemv,module_kernels}.py \
+    tests/decoding/test_{engine,screened_head}.py
 done

@@ -33,7 +33,7 @@ def test_keeps_the_largest_and_the_marked(target):
     x = torch.randn(11, 320, device=target.device).bfloat16()
     x[0] = 9 * weight[77]
     marks = (torch.rand(11, 1203, device=target.device) < 0.02).int()
-    marks[1] = (x[1] @ weight.T > 0.5).int()  # all the likely tokens
+    marks[1] = (x[1].float() @ weight.float().T > 0.5).int()  # all the likely tokens
     assert check_screen(target, weight, x, 2, marks) < 0.1
     assert check_screen(target, weight, x, 1203) == 1
 
