@@ -13,7 +13,7 @@ from bitlinear.backends import registry
 from bitlinear.embedding import BitEmbedding
 from bitlinear.transforms import InputRMSNorm
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*ruin")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*ruin"), pytest.mark.usefixtures("small_chunks")]
 PLAIN_TORCH = SimpleNamespace(gpu=None, device=torch.device("cpu"))
 
 
@@ -59,13 +59,14 @@ def test_emulated_bfloat16_is_as_close_as_transformers(emulated):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("lengths", [[700], [60, 1, 130]], ids=["one", "batch"])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+# A router's near tie would decide a single step. test_long_sequences.py has the experts.
+@pytest.mark.parametrize("architecture", sorted(ARCHITECTURES.keys() - {"qwen3_moe", "mixtral"}))
 def test_bfloat16_is_as_close_as_transformers(real, architecture, lengths):
     check_bfloat16(real, architecture, lengths, 12)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "qwen3_moe"])
 def test_float32_matches(real, architecture):
     model = tiny_model(architecture, real.device)
     check_float32(real, model, [1000], steps=20)

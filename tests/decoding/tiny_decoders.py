@@ -82,7 +82,11 @@ ARCHITECTURES = {
     "bitnet": ({}, {"bases": 1, "group_size": "matrix", "activations": "int8"}),
     "granite": (_GRANITE, {"bases": 1}),
     "qwen3_5_text": (_QWEN3_5, {"bases": 1, "group_size": 128, "skip": ["in_proj_[ab]"]}),
-    "qwen3_moe": (_QWEN3_MOE, {"bases": 1, "group_size": "row"}),
+    "qwen3_moe": (
+        _QWEN3_MOE,
+        {"bases": 1, "group_size": "row", "include": ["*experts*", "*_proj"]},
+    ),
+    # Its experts stay floats, for which a GPU has no fused step.
     "mixtral": ({"num_local_experts": 4, "intermediate_size": 64}, {"bases": 1}),
 }
 
