@@ -24,6 +24,7 @@ struct SamplingSettings {
   float min_p_gap;  // how far below the best score min-p cuts
   float repetition_penalty, presence_penalty, frequency_penalty;
   int top_k, window, ban_count, penalizes;
+  float repetition_inverse;
 };
 
 // A score and its token as one number. Higher scores are larger, and of equal ones the lower token.
@@ -94,11 +95,11 @@ struct RowScores {
     if (mark == 0) return logit;
     if (mark & kBanned) return none();
     const int count = mark & kCountMask;
-    const float factor = settings.repetition_penalty;
+    const float factor = logit < 0 ? settings.repetition_penalty : settings.repetition_inverse;
     // Rounded as written, since both kernels must get the very same number.
     const float penalty = __fadd_rn(__fmul_rn(settings.frequency_penalty, count),
                                     count ? settings.presence_penalty : 0.f);
-    return __fadd_rn(logit < 0 ? __fmul_rn(logit, factor) : logit / factor, -penalty);
+    return __fadd_rn(__fmul_rn(logit, factor), -penalty);
   }
 
   // The lane's share of a segment.

@@ -22,9 +22,9 @@ STEPS_AHEAD = 3
 
 # From kernels/sampling/scores.cuh.
 _BANNED, _IN_PROMPT = 1 << 30, 1 << 29
-_SETTINGS = struct.Struct("3Q6f4i")
+_SETTINGS = struct.Struct("3Q6f4if4x")
 _TOP_K_WORD = 12  # of the settings
-_MOST_SEGMENTS = 1024
+_MOST_SEGMENTS = 512
 _SEGMENT_WARPS = 8
 
 
@@ -110,6 +110,7 @@ class CudaSampler:
             window,
             len(bans),
             penalizes,
+            1 / sampling.repetition_penalty,
         )
         request = torch.frombuffer(bytearray(settings + bytes(4 * self.rows)), dtype=torch.int32)
         self._request.copy_(request, non_blocking=True)
