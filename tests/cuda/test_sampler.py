@@ -98,6 +98,15 @@ def test_penalties_and_bans_follow_the_reference_step_by_step(target, window):
     assert sampler.sequences.positions.tolist() == [25, 25]
 
 
+def test_odd_scores_and_tokens_stay_in_their_rows(target):
+    prompts, logits = torch.tensor([[SMALL + 4], [0]]), torch.zeros(2, SMALL, dtype=torch.float64)
+    logits[:, 4], logits[:, 9] = 2, 1.5
+    sampler = started(target, Sampling(repetition_penalty=2.0), prompts, SMALL)
+    assert choose(sampler, logits) == [4, 4]
+    with pytest.raises(ValueError, match=r"scores must be \(2, 701\), got \(2, 700\)"):
+        sampler.choose(logits[:, 1:])
+
+
 def test_ties(target):
     logits = torch.zeros(40, SMALL)
     logits[:, [3, 200, 201, 700]] = 30

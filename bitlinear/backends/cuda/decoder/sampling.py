@@ -14,7 +14,7 @@ from bitlinear.backends.cuda.decoder.body import Body, addresses
 from bitlinear.backends.cuda.decoder.head import Head, Screen
 from bitlinear.backends.cuda.interface import Device, Launch
 from bitlinear.backends.decoder import DecoderOps, Linear, Prologue, Sampling, Sequences
-from bitlinear.packing import ceil_div
+from bitlinear.packing import FLOAT_DTYPES, ceil_div
 
 # Steps that are queued while the host looks at an earlier one. They keep the GPU busy, and are
 # wasted when all sequences have ended.
@@ -129,7 +129,10 @@ class CudaSampler:
             self.choose(self.ops.project([head], prologue)[0])
 
     def choose(self, logits: torch.Tensor) -> None:
-        logits, steps = logits.contiguous(), self._request[-self.rows :]
+        if logits.shape != self.marks.shape:
+            raise ValueError(f"scores must be {tuple(self.marks.shape)}, got {tuple(logits.shape)}")
+        logits = (logits if logits.dtype in FLOAT_DTYPES else logits.float()).contiguous()
+        steps = self._request[-self.rows :]
         operands = (
             *addresses(logits, self.marks, self._segments, self._request, steps),
             *addresses(self.sequences.tokens, self.sequences.positions, self._host_tokens),
@@ -154,6 +157,7 @@ class CudaSampler:
         return wait
 
     def _mark_prompts(self, prompts: torch.Tensor, window: int) -> None:
+        prompts = prompts.where(prompts < self.vocabulary, -1)  # an embedding may have more rows
         if window:
             prompts = F.pad(prompts, (window - prompts.shape[1], 0), value=-1)
             # A token of the prompt leaves the window with its last occurrence.
