@@ -113,6 +113,9 @@ class Report:
         before = max(0, packed - _weights([*converted, *embeddings]))
         return cls(converted, skipped, dense, before, list(notes), list(embeddings))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"embeddings": []} | state)  # older pickles lack that field
+
     @property
     def total_parameters(self) -> int:
         return _weights([*self.converted, *self.embeddings, *self.dense]) + self.packed_before

@@ -1,5 +1,6 @@
 """Models pickled by the first release load and run. The .pt files are never rewritten."""
 
+import pickle
 from pathlib import Path
 
 import pytest
@@ -30,3 +31,10 @@ def test_the_parts_of_a_pickled_transformers_model(tmp_path):
     model.save_pretrained(tmp_path)
     for each in (model, transformers.AutoModelForCausalLM.from_pretrained(tmp_path)):
         assert torch.equal(each(ids).logits, expected)
+
+
+def test_a_report_pickled_without_the_later_fields():
+    report = bitlinear.convert(torch.nn.Sequential(torch.nn.Linear(8, 8)))
+    expected = report.summary()
+    del vars(report)["embeddings"]
+    assert pickle.loads(pickle.dumps(report)).summary() == expected
