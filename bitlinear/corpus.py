@@ -12,7 +12,8 @@ from typing import Any
 
 from bitlinear.text import some_of
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# A legacy code page can only be guessed at, so such a file is read as UTF-8, and fails.
+_WIDE_ENCODINGS = ("utf_16", "utf_16_le", "utf_16_be", "utf_32")
 _SAMPLE_BYTES = 1 << 16
 # No record may be longer, and plain text is read in pieces of this size at most.
 _LONGEST_RECORD = 1 << 26
@@ -47,12 +48,21 @@ def read_text(path: Path, most_characters: int) -> str:
 
 
 def _open(path: Path) -> io.TextIOWrapper:
-    import chardet
+    from charset_normalizer import from_bytes
 
     raw: Any = gzip.open(path) if path.suffix.lower() == ".gz" else io.FileIO(path)  # noqa: SIM115
     file = io.BufferedReader(raw, _SAMPLE_BYTES)
-    found = chardet.detect(file.peek(), include_encodings=_ENCODINGS, no_match_encoding="utf-8")
-    return io.TextIOWrapper(file, found["encoding"] or "utf-8")
+    found = from_bytes(_whole_characters(file.peek())).best()
+    encoding = found.encoding if found and found.encoding in _WIDE_ENCODINGS else "utf-8"
+    return io.TextIOWrapper(file, encoding)
+
+
+def _whole_characters(sample: bytes) -> bytes:
+    """Cut where no UTF is inside a character, since the detector takes the cut for damage."""
+    for end in range((len(sample) - 1) // 4 * 4, 0, -4):
+        if sample[end] >> 6 != 0b10 and all(byte >> 2 != 0x36 for byte in sample[end - 2 : end]):
+            return sample[:end]
+    return sample
 
 
 def _parts(file: io.TextIOWrapper, path: Path) -> Iterator[str]:
