@@ -11,8 +11,9 @@ from bitlinear.fitting.gptq import round_by_gptq
 from bitlinear.fitting.measure import grouped
 from bitlinear.fitting.statistics import InputStatistics
 from bitlinear.layer import BitLinear
-from bitlinear.swap import Candidate, replace_module
+from bitlinear.swap import Candidate, dequantize, replace_module
 from bitlinear.swap.calibrate.calibration import Calibration
+from bitlinear.transforms import Hadamard
 
 INT4_GROUP = 64
 
@@ -122,9 +123,15 @@ class DenseTwin(nn.Module):
 
 
 def unpack_layers(model: nn.Module) -> None:
+    """Make a packed model a float one that computes the same."""
     twins: dict[BitLinear, DenseTwin] = {}
     for name, module in list(model.named_modules(remove_duplicate=False)):
-        if isinstance(module, BitLinear):
+        if isinstance(module, BitLinear) and _needs_twin(module):
             if module not in twins:
                 twins[module] = DenseTwin(module)
             replace_module(model, [name], twins[module])
+    dequantize(model)
+
+
+def _needs_twin(layer: BitLinear) -> bool:
+    return layer.activations == "int8" or not isinstance(layer.input_transform, Hadamard | None)

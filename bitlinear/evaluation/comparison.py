@@ -5,8 +5,10 @@ import math
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
@@ -14,19 +16,23 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from bitlinear.backends.base import Activations
 from bitlinear.benchmark.timing import processor_name
 from bitlinear.checkpoints import load, open_checkpoint
 from bitlinear.checkpoints.inputs import read_batches
 from bitlinear.checkpoints.loading import load_as_stored
 from bitlinear.checkpoints.readers.tokenizer import tokenizer_if_any
 from bitlinear.checkpoints.storage.stored import dtype_name
-from bitlinear.evaluation import inputs, latency
+from bitlinear.decoding import SlowGenerationWarning
+from bitlinear.evaluation import gguf_baselines, inputs, latency
 from bitlinear.evaluation.accuracy import Accuracy, Reference
-from bitlinear.evaluation.baselines import Int4Linear, int4_layers, unpack_layers
+from bitlinear.evaluation.baselines import DenseTwin, Int4Linear, int4_layers, unpack_layers
+from bitlinear.evaluation.plan import Plan, Setting, scales_name
 from bitlinear.evaluation.results import Comparison, LayerError, Result
-from bitlinear.fitting import BasesChoice, GroupSizeChoice, is_ternary, relative_error
+from bitlinear.fitting import is_ternary, relative_error
+from bitlinear.grouped import GroupedLinear
+from bitlinear.int8 import Int8Tensor
 from bitlinear.layer import BitLinear
+from bitlinear.packed_module import PackedModule
 from bitlinear.swap import convert, select_layers
 from bitlinear.swap.calibrate.batches import Batch
 from bitlinear.swap.calibrate.calibration import Calibration
@@ -35,47 +41,9 @@ from bitlinear.swap.calibrate.sampling import (
     is_causal_language_model,
     own_text,
 )
-from bitlinear.swap.replace import restore, standing_in
+from bitlinear.swap.replace import standing_in
 from bitlinear.swap.report import ReportWarning
-
-
-@dataclass(frozen=True)
-class Setting:
-    bases: BasesChoice = "auto"
-    group_size: GroupSizeChoice = "auto"
-    activations: Activations | None = None
-    bits: float | None = None
-    calibrated: bool = False
-
-    def __str__(self) -> str:
-        parts = [
-            f"{self.bits:g} bits" if self.bits else "",
-            f"{self.bases} base{'s' * (self.bases != 1)}" if self.bases != "auto" else "",
-            _scales_name(self.group_size) if self.group_size != "auto" else "",
-            f"{self.activations} input" if self.activations else "",
-            "calibrated" if self.calibrated and not self.bits else "",
-        ]
-        return ", ".join(filter(None, parts)) or "default"
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What to compare with `source`, and how. `data` and `calibration` are text or tensor files."""
-
-    source: str
-    device: torch.device
-    packed: Sequence[str] = ()
-    settings: Sequence[Setting] = ()
-    int4: bool = True
-    skip: Sequence[str] = ()
-    include: Sequence[str] = ()
-    data: Path | None = None
-    calibration: Path | None = None
-    windows: int = 16
-    dtype: torch.dtype | None = None
-    prompt: str = "What is the capital of France?"
-    new_tokens: int = 32
-    announce: Callable[[str], None] = field(default=lambda message: None)
+from bitlinear.transforms import Hadamard
 
 
 def compare(plan: Plan) -> Comparison:
@@ -115,6 +83,11 @@ class _Comparer:
             results.append(self._int4(None))
             if self.calibration is not None:
                 results.append(self._int4(self.calibration))
+            if find_spec("gguf"):
+                results += map(self._gguf, gguf_baselines.FORMATS)
+            else:
+                formats = " and ".join(gguf_baselines.FORMATS)
+                results[0].notes.append(f"to compare with {formats} too, pip install gguf")
         results += [self._stored(source, source) for source in plan.packed]
         for setting in dict.fromkeys(plan.settings):
             if self.checkpoint.layers:
@@ -186,6 +159,22 @@ class _Comparer:
                 return replace(result, notes=[f"not timed, for want of torch's kernel: {error}"])
             return replace(result, latency=self._latency(self.model))
 
+    def _gguf(self, format: str) -> Result:
+        self.plan.announce(f"Rounding to and measuring {format}")
+        embeddings = select_layers(self.model, self.plan.skip, self.plan.include, True).embeddings
+        with gguf_baselines.rounded_to(format, self.candidates, embeddings) as rounded:
+            accuracy, sample = self.reference.measure(self.model), self._sample(self.model)
+        width = self.checkpoint.dtype.itemsize
+        saved = {c: width * math.prod(c.shape) - each.nbytes for c, each in rounded.items()}
+        weights = sum(math.prod(candidate.shape) for candidate in self.candidates)
+        bits = 8 * (width - sum(saved.get(candidate, 0) for candidate in self.candidates) / weights)
+        size = self._file_bytes(self.model) - sum(saved.values())
+        errors = [
+            LayerError(c.name, format, rounded[c].error) for c in self.candidates if c in saved
+        ]
+        untimed = latency.Latency()
+        return Result(format, "gguf", bits, size, size, accuracy, untimed, sample, layers=errors)
+
     def _stored(self, source: str, name: str) -> Result:
         self.plan.announce(f"Measuring {name}")
         model = load(source, self.device, self.dtype)
@@ -194,7 +183,8 @@ class _Comparer:
                 f"{source} is a {type(model).__name__}, "
                 f"but {self.plan.source} is a {type(self.model).__name__}"
             )
-        originals = {n: getattr(m, "weight", None) for n, m in self.model.named_modules()}
+        modules = dict(self.model.named_modules())
+        originals = {name: getattr(module, "weight", None) for name, module in modules.items()}
         originals |= {candidate.name: candidate.weight for candidate in self.linears}
         layers = {n: m for n, m in model.named_modules() if isinstance(m, BitLinear)}
         errors = []
@@ -205,16 +195,19 @@ class _Comparer:
                     f"{source} was not packed from {self.plan.source}, "
                     f"which has no {tuple(layer.packed.shape)} layer {layer_name}"
                 )
+            is_twin = isinstance(modules[layer_name], DenseTwin)  # whose weight is rotated already
+            if isinstance(layer.input_transform, Hadamard) and not is_twin:
+                weight = layer.input_transform(weight.float())
             error = relative_error(weight, layer.packed)
             errors.append(LayerError(layer_name, _format_name(layer), error))
         file_bytes = self.packed_bytes.get(source, self.checkpoint.nbytes)
-        result = self._measure(model, name, "bitlinear", _bits(layers.values()), file_bytes)
+        result = self._measure(model, name, "bitlinear", _bits(model), file_bytes)
         return replace(result, layers=errors)
 
     def _converted(self, setting: Setting) -> Result:
         self.plan.announce(f"Fitting and measuring {setting}")
         start = time.perf_counter()
-        try:
+        with _undoing_swaps(self.model):
             with warnings.catch_warnings(action="ignore", category=ReportWarning):
                 report = convert(
                     self.model,
@@ -226,17 +219,17 @@ class _Comparer:
                     calibration=self.calibration if setting.calibrated else None,
                     bits=setting.bits,
                     device=self.device,
+                    rotate=setting.rotate,
+                    embeddings=setting.embeddings,
                 )
             seconds = time.perf_counter() - start
             errors = [
                 LayerError(r.name, _format_name(self.model.get_submodule(r.name)), r.error)
                 for r in report.converted
             ]
-            bits, file_bytes = report.bits_per_weight, self._file_bytes(self.model)
+            bits, file_bytes = _bits(self.model), self._file_bytes(self.model)
             result = self._measure(self.model, str(setting), "bitlinear", bits, file_bytes)
-        finally:
-            restore(self.model, self.candidates)
-        notes = result.notes + report.warnings
+        notes = report.warnings + result.notes
         return replace(result, fit_seconds=seconds, layers=errors, notes=notes)
 
     def _measure(
@@ -250,6 +243,12 @@ class _Comparer:
     ) -> Result:
         accuracy = accuracy or self.reference.measure(model)
         broken = any(math.isnan(value) for value in vars(accuracy).values() if value is not None)
+        timed, sample = latency.Latency(), None
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always", SlowGenerationWarning)
+            if not broken:  # `generate` refuses such logits
+                timed, sample = self._latency(model), self._sample(model)
+        notes = ["its output holds NaN or Inf"] * broken + [str(each.message) for each in said]
         return Result(
             name,
             kind,
@@ -257,9 +256,9 @@ class _Comparer:
             file_bytes,
             _weight_bytes(model),
             accuracy,
-            self._latency(model),
-            self._sample(model),
-            notes=["its output holds NaN or Inf"] if broken else [],
+            timed,
+            sample,
+            notes=[*dict.fromkeys(notes)],
         )
 
     def _latency(self, model: nn.Module) -> latency.Latency:
@@ -297,29 +296,43 @@ class _Comparer:
         if self.causal:
             tokens = latency.context_length(self.model, latency.PREFILL_TOKENS)
             timed = f"a prefill of {tokens} tokens and decoding, one sequence, in transformers"
+            timed += "; tokens/s of packed models by bitlinear.generate"
         return conditions | {"timed on": timed}
+
+
+@contextmanager
+def _undoing_swaps(model: nn.Module) -> Iterator[None]:
+    """Packed experts change their module's class and parameters, and the rest its children."""
+    before = [(m, type(m), dict(m._modules), dict(m._parameters)) for m in model.modules()]
+    try:
+        yield
+    finally:
+        for module, cls, children, parameters in before:
+            module.__class__ = cls
+            vars(module).update(_modules=children, _parameters=parameters)
 
 
 def _weight_bytes(model: nn.Module, float_dtype: torch.dtype | None = None) -> int:
     """Parameters and packed layers; other buffers are small, or made anew on loading."""
-    packed = [m.packed.nbytes for m in model.modules() if isinstance(m, BitLinear)]
+    # A tied head has its embedding's tensors.
+    packed = {m.codes: m.packed.nbytes for m in model.modules() if isinstance(m, PackedModule)}
     int4 = [m.nbytes for m in model.modules() if isinstance(m, Int4Linear)]
     floats = [p.numel() * (float_dtype or p.dtype).itemsize for p in model.parameters()]
-    return sum(chain(packed, int4, floats))
+    return sum(chain(packed.values(), int4, floats))
 
 
-def _bits(layers: Iterable[BitLinear]) -> float:
+def _bits(model: nn.Module) -> float:
+    """Over the ternary layers and experts."""
+    layers = [m for m in model.modules() if isinstance(m, BitLinear | GroupedLinear)]
     packed = [layer.packed for layer in layers]
     return 8 * sum(p.nbytes for p in packed) / max(sum(p.shape.numel() for p in packed), 1)
 
 
 def _format_name(layer: Any) -> str:
     packed = layer.packed
-    return f"{packed.bases} base{'s' * (packed.bases > 1)}, {_scales_name(packed.group_size)}"
-
-
-def _scales_name(group_size: GroupSizeChoice) -> str:
-    return f"groups of {group_size}" if isinstance(group_size, int) else f"{group_size} scales"
+    if isinstance(packed, Int8Tensor):
+        return "int8"
+    return f"{packed.bases} base{'s' * (packed.bases > 1)}, {scales_name(packed.group_size)}"
 
 
 def _extent(batches: Sequence[Batch]) -> str:

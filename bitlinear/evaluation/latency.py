@@ -3,11 +3,14 @@
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from inspect import signature
 from typing import Any
 
 import torch
 
+from bitlinear.decoding import generate
+from bitlinear.packed_module import PackedModule
 from bitlinear.swap.calibrate.batches import Batch
 from bitlinear.swap.calibrate.sampling import context_length
 from bitlinear.timing import synchronized_clock
@@ -16,6 +19,7 @@ PREFILL_TOKENS = 256
 DECODE_TOKENS = 16
 
 _DECODE_PROMPT = 16
+_GENERATED_TOKENS = 64
 _REPEATS = 3
 
 
@@ -26,6 +30,7 @@ class Latency:
     prefill_ms: float | None = None
     decode_ms: float | None = None
     forward_ms: float | None = None
+    tokens_per_second: float | None = None
 
 
 @torch.no_grad()
@@ -35,7 +40,10 @@ def forward_latency(model: Any, batch: Batch, device: torch.device) -> Latency:
 
 @torch.no_grad()
 def generation_latency(model: Any, device: torch.device) -> Latency:
-    """Both through transformers, so that every kind of layer has the same work around it."""
+    """The times are through transformers, so that every kind of layer has the same work around it.
+
+    The rate of a packed model is that of `generate`.
+    """
     vocabulary = model.config.get_text_config().vocab_size
     length = context_length(model, PREFILL_TOKENS)
     prompt = torch.arange(length, device=device).remainder(vocabulary).unsqueeze(0)
@@ -46,9 +54,16 @@ def generation_latency(model: Any, device: torch.device) -> Latency:
     stamps = _Stamps(device)
     start = prompt[:, : min(_DECODE_PROMPT, length // 2)]
     steps = min(DECODE_TOKENS, length // 2)
+    model.fast_generate = False
     for _ in range(_REPEATS):
         _greedy(model, start, steps, min_new_tokens=steps, streamer=stamps)
-    return Latency(prefill, 1e3 * statistics.median(stamps.steps))
+    del model.fast_generate
+    step_ms = own_step_ms = 1e3 * statistics.median(stamps.steps)
+    if any(isinstance(module, PackedModule) for module in model.modules()):
+        count = min(_GENERATED_TOKENS, length // 2)
+        call = partial(generate, model, start, count, eos_token_id=None)
+        own_step_ms = _median_ms(call, device) / count
+    return Latency(prefill, step_ms, tokens_per_second=1e3 / own_step_ms)
 
 
 @torch.no_grad()

@@ -54,6 +54,8 @@ _MEANINGS = {
     "whole model's weights.",
     "KL": "KL is the divergence from the original's predictions in nats, and top-1 how often the "
     "first choice is the same.",
+    "tokens/s": "Tokens a second are of bitlinear.generate for packed models, and of transformers' "
+    "loop for the others.",
     "output error": "Output error is the relative L2 distance from the original's output.",
 }
 

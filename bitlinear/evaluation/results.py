@@ -26,7 +26,7 @@ class Result:
     """One version of the model. `bits_per_weight` is over the layers that packing converts."""
 
     name: str
-    kind: Literal["original", "int4", "bitlinear"]
+    kind: Literal["original", "int4", "gguf", "bitlinear"]
     bits_per_weight: float
     file_bytes: int
     memory_bytes: int
@@ -86,6 +86,7 @@ _COLUMNS = (
     OUTPUT_ERROR,
     Column("cosine", lambda r: r.accuracy.cosine, ".4f"),
     *LATENCIES,
+    Column("tokens/s", lambda r: r.latency.tokens_per_second, ".1f"),
     Column("fit s", lambda r: r.fit_seconds, ".0f"),
 )
 

@@ -50,7 +50,7 @@ def compare(folder, tmp_path, monkeypatch):
 def test_the_figures_match_an_independent_calculation(compare, folder, capsys):
     assert main(["pack", "llama", "packed", "--device", "cpu"]) == 0
     results = compare("llama packed --setting default --text text.txt")
-    assert list(results) == ["original", "int4", "packed", "default"]
+    assert list(results) == ["original", "int4", "Q8_0", "Q5_1", "packed", "default"]
 
     original = transformers.AutoModelForCausalLM.from_pretrained(folder / "llama")
     ids = torch.tensor(tiny_models.byte_tokenizer()(TEXT).input_ids[: 3 * 64]).view(3, 64)
@@ -75,6 +75,33 @@ def test_the_figures_match_an_independent_calculation(compare, folder, capsys):
     assert "perplexity" in capsys.readouterr().out
 
 
+@torch.no_grad()
+def test_the_gguf_baselines_match_the_gguf_package(compare, folder):
+    gguf = pytest.importorskip("gguf")
+    result = compare("llama --text text.txt")["Q5_1"]
+    model, size = transformers.AutoModelForCausalLM.from_pretrained(folder / "llama"), 0
+    for name, weight in model.named_parameters():
+        kind = "F32" if weight.dim() == 1 else "Q5_1" if "proj" in name else "Q8_0"
+        blocks = gguf.quantize(weight.numpy(), gguf.GGMLQuantizationType[kind])
+        weight.copy_(torch.from_numpy(gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])))
+        size += blocks.nbytes
+    ids = torch.tensor(tiny_models.byte_tokenizer()(TEXT).input_ids[: 3 * 64]).view(3, 64)
+    assert result["perplexity"] == pytest.approx(math.exp(model(ids, labels=ids).loss), rel=1e-5)
+    assert (result["file_bytes"], result["bits_per_weight"]) == (size, 6)
+
+
+def test_a_rotated_setting_with_int8_embeddings_is_what_pack_writes(compare):
+    assert main(["pack", "llama", "rotated", "--rotate", "--embeddings", "int8"]) == 0
+    line = "llama rotated --setting rotate,embeddings=int8 --setting default --text text.txt"
+    original, stored, converted, plain = compare(f"{line} --no-int4").values()
+    for figure in ("kl", "bits_per_weight", "memory_bytes"):
+        assert stored[figure] == pytest.approx(converted[figure], rel=1e-3)
+    assert max(layer["error"] for layer in stored["layers"]) < 0.1
+    assert stored["file_bytes"] < plain["file_bytes"] < original["file_bytes"]
+    assert min(result["tokens_per_second"] for result in (original, stored, plain)) > 0
+    assert compare("rotated")["packed"]["kl"] < 1e-6
+
+
 def test_several_settings_without_any_text(compare, tmp_path, device):
     html = tmp_path / "page.html"
     results = compare(
@@ -84,6 +111,8 @@ def test_several_settings_without_any_text(compare, tmp_path, device):
         "original",
         "int4",
         "int4, calibrated",
+        "Q8_0",
+        "Q5_1",
         "2 bases, row scales",
         "5 bits",
     ]

@@ -1,4 +1,4 @@
-"""Measure packed versions of a model beside the original and int4: size, accuracy, latency."""
+"""Measure packed versions of a model beside the original, int4 and GGUF: size, accuracy, speed."""
 
 import argparse
 import sys
@@ -12,7 +12,8 @@ from bitlinear.checkpoints.storage.stored import MODEL_DTYPES
 from bitlinear.cli import fit_options
 from bitlinear.cli.output import add_json_option, output_path, write_json, write_text
 from bitlinear.evaluation import page
-from bitlinear.evaluation.comparison import Plan, Setting, compare
+from bitlinear.evaluation.comparison import compare
+from bitlinear.evaluation.plan import Plan, Setting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="SPEC",
-        help="default, or any of bases=N,group-size=G,activations=A,bits=B,calibrated; repeatable",
+        help="default, or any of bases=N,group-size=G,activations=A,bits=B,"
+        "embeddings=int8,rotate,calibrated; repeatable",
     )
     group.add_argument(
         "--bits",
@@ -41,7 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     fit_options.add_calibration_option(group)
     fit_options.add_selection_options(group)
-    group.add_argument("--no-int4", action="store_true", help="leave out the int4 baseline")
+    group.add_argument(
+        "--no-int4", action="store_true", help="leave out the int4, Q8_0 and Q5_1 baselines"
+    )
 
     group = parser.add_argument_group("how to measure")
     data = group.add_mutually_exclusive_group()
@@ -118,8 +122,10 @@ def _setting(text: str) -> Setting:
         match part.strip().replace("_", "-").split("="):
             case ["default"]:
                 pass
-            case ["calibrated"]:
-                fields["calibrated"] = True
+            case ["calibrated" | "rotate" as name]:
+                fields[name] = True
+            case ["embeddings", "int8" as value]:
+                fields["embeddings"] = value
             case ["bases", value]:
                 fields["bases"] = fit_options.bases_choice(value)
             case ["group-size", value]:
@@ -131,7 +137,7 @@ def _setting(text: str) -> Setting:
             case _:
                 raise argparse.ArgumentTypeError(
                     f"{part!r} is not default, bases=N, group-size=G, activations=float|int8, "
-                    "bits=B or calibrated"
+                    "bits=B, embeddings=int8, rotate or calibrated"
                 )
     return Setting(**fields)
 
