@@ -29,7 +29,9 @@ def read_batches(path: Path, model: Any, tokenizer: Any, windows: int) -> list[B
     return text_batches(text, str(path), model, tokenizer, windows)
 
 
-def text_batches(text: str, name: str, model: Any, tokenizer: Any, windows: int) -> list[Batch]:
+def text_batches(
+    text: str, name: str, model: Any, tokenizer: Any, windows: int, length: int = WINDOW
+) -> list[Batch]:
     """The first `windows` runs of tokens, each with the special tokens that the model expects."""
     if model.main_input_name != "input_ids":
         raise ValueError(
@@ -48,7 +50,7 @@ def text_batches(text: str, name: str, model: Any, tokenizer: Any, windows: int)
         )
     before, after = _special_tokens(tokenizer)
     after = [] if is_causal_language_model(model) else after
-    room = context_length(model, min(WINDOW, tokenizer.model_max_length)) - len(before + after)
+    room = context_length(model, min(length, tokenizer.model_max_length)) - len(before + after)
     starts = range(0, max(len(tokens) - room, 0) + 1, room)[:windows]
     ids = torch.tensor([before + tokens[start : start + room] + after for start in starts])
     _check_tokens(ids, name, model)

@@ -4,10 +4,8 @@ import argparse
 import json
 import os
 import secrets
-import signal
-import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from bitlinear.checkpoints.storage.ownership import is_model_file
@@ -18,7 +16,7 @@ _KINDS = {
     "html": ((".html", ".htm"), (b"<!doctype html",)),
     "plot": ((".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp", ".eps", ".ps"), (b"\x89png",)),
 }
-_INPUTS = ("source", "out", "packed", "model", "calibration", "text", "inputs")
+_INPUTS = ("source", "out", "packed", "model", "calibration", "text", "inputs", "data")
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
@@ -69,19 +67,6 @@ def write_text(path: Path, text: str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def terminating_like_ctrl_c() -> Iterator[None]:
-    """So that `kill` also removes the partial output."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 def _inputs(args: argparse.Namespace) -> Iterator[Path]:

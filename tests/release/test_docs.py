@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from bitlinear.benchmark import timing, workloads
 from bitlinear.checkpoints.storage.manifest import Manifest
 from bitlinear.cli import main
+from bitlinear.training.loop import Training
 
 transformers = pytest.importorskip("transformers")
 tiny_models = pytest.importorskip("tiny_models")
@@ -63,6 +64,9 @@ def stand_ins(tmp_path_factory):
 def workplace(stand_ins, tmp_path, monkeypatch):
     shutil.copytree(stand_ins, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+    # Minutes of training pass in a step or two.
+    monkeypatch.setattr("bitlinear.training.distillation._SAMPLING_SHARE", 0)
+    monkeypatch.setattr(Training, "_elapsed", lambda self: 200.0 * self.done.steps)
     return tmp_path
 
 
@@ -113,6 +117,7 @@ PYTHON = {
         },
         lambda images, **_: load_file("images.safetensors")["pixel_values"].equal(images),
     ),
+    "docs/distilling.md": (dict, lambda report, **_: report.history[-1]["steps"] > 0),
     "docs/generation.md": (dict, lambda ids, batch, **_: ids.numel() > batch.input_ids.numel()),
 }
 
@@ -125,7 +130,11 @@ def test_the_python_runs(page, workplace):
 
 def test_no_page_is_left_out():
     with_python = set(filter(partial(fenced, language="python"), PAGES))
-    assert with_python == {*PYTHON, "docs/parallel.md"}  # that one runs under torchrun
+    assert with_python == {
+        *PYTHON,
+        "docs/parallel.md",
+        "docs/integrations.md",
+    }  # run in their folders
 
 
 def test_the_documented_config_is_what_we_write():

@@ -9,10 +9,10 @@ from typing import Any
 
 from bitlinear.checkpoints.calibrated import pack_calibrated
 from bitlinear.checkpoints.packer import pack_checkpoint
-from bitlinear.checkpoints.storage.ownership import weight_files
 from bitlinear.checkpoints.storage.stored import MODEL_DTYPES
 from bitlinear.cli import fit_options
-from bitlinear.cli.output import add_json_option, terminating_like_ctrl_c, write_json
+from bitlinear.cli.output import add_json_option
+from bitlinear.cli.writing import summarize, terminating_like_ctrl_c
 from bitlinear.swap import Report
 
 
@@ -42,13 +42,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     with terminating_like_ctrl_c():
         report = _pack(args)
-    size = sum(path.stat().st_size for path in weight_files(args.out.expanduser()))
-    write_json(
-        args.json, {"source": args.source, "out": str(args.out), "bytes": size} | report.to_dict()
-    )
+    summary = summarize(args, report)
     if args.layers:
         print(report.table(), end="\n\n")
-    print(report.summary(), f"Wrote {args.out}: {size / 1e6:,.1f} MB.", sep="\n")
+    print(summary)
     print("", *_next_steps(args, report), sep="\n", flush=True)
     for message in report.warnings:
         print(f"warning: {message}", file=sys.stderr)

@@ -7,7 +7,8 @@ from pathlib import Path
 from bitlinear.checkpoints.storage.ownership import weight_files
 from bitlinear.checkpoints.storage.stored import MODEL_DTYPES
 from bitlinear.checkpoints.unpacking import unpack_checkpoint
-from bitlinear.cli.output import add_json_option, terminating_like_ctrl_c, write_json
+from bitlinear.cli.output import add_json_option, write_json
+from bitlinear.cli.writing import terminating_like_ctrl_c
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

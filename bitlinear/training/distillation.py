@@ -1,0 +1,168 @@
+"""distill(): check the request, gather samples, train, and put the result in the model."""
+
+import math
+import os
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._triton import has_triton
+
+from bitlinear.checkpoints.loading import Device, usable_device
+from bitlinear.fitting import relative_error
+from bitlinear.packed_module import PackedModule
+from bitlinear.packing import GroupSize
+from bitlinear.swap import LayerReport, Recipe, convert
+from bitlinear.swap.calibrate.batches import Batch, as_batches
+from bitlinear.swap.calibrate.sampling import WINDOW, context_length, is_causal_language_model
+from bitlinear.swap.recipe import Embeddings
+from bitlinear.swap.roles import is_transformers_model, unwrapped
+from bitlinear.training.data import Samples, own_text
+from bitlinear.training.loop import Progress, Training
+from bitlinear.training.memory import plan_memory
+from bitlinear.training.ranks import Ranks
+from bitlinear.training.report import DistillReport
+from bitlinear.training.resuming import StateFile, fingerprint
+from bitlinear.training.student import Student
+
+LEARNING_RATE = 0.012
+
+_SAMPLING_SHARE = 0.15
+# A GPU needs this many to outlast the host's work on a step. A CPU gains more from many steps.
+_BATCH_TOKENS = {"cuda": 32768, "cpu": 1024}
+_MOST_SAMPLED_ROWS = {"cuda": 4096, "cpu": 32}
+# Compiling takes about half a minute.
+_FEWEST_COMPILED_MINUTES = 2
+
+
+def distill(
+    model: nn.Module,
+    data: Any = None,
+    bases: int = 1,
+    minutes: float = 5,
+    *,
+    group_size: GroupSize = 64,
+    rotate: bool = True,
+    skip: str | Iterable[str] = (),
+    embeddings: Embeddings | None = None,
+    steps: int | None = None,
+    learning_rate: float = LEARNING_RATE,
+    seed: int = 0,
+    resume: str | os.PathLike[str] | None = None,
+    device: Device = None,
+    progress: bool = True,
+) -> DistillReport:
+    """Pack a float model in place, training it to give the outputs that it gave before.
+
+    If this raises, nothing has changed.
+
+    data: batches of the model's inputs, as `convert` takes for calibration. Without any, a causal
+        language model samples text for itself.
+    minutes: for all the work, sampling included.
+    steps: fit the schedule to this many steps and not to the time, so that a run repeats.
+    resume: a file that keeps the state of the training. The same call goes on from it.
+    device: where to train; the model stays where it is. By default the GPU if there is one.
+    """
+    start = time.monotonic()
+    _check_options(bases, minutes, group_size, steps, learning_rate)
+    batches = [] if data is None else as_batches(data, "data")
+    model = unwrapped(model)
+    _check_model(model, batches)
+    recipe = Recipe(bases, group_size, skip=skip, rotate=rotate, embeddings=embeddings)
+    selection, skip = recipe.select(model), recipe.skip
+    layers = [layer for layer in selection.layers if layer.kind in ("linear", "conv1d")]
+    if not layers:
+        raise ValueError(f"{type(model).__name__} has no float linear layer to distill")
+    place = _training_device(model, device)
+    ranks = Ranks(place)
+    shown = progress and ranks.index == 0
+    samples = Samples(batches, is_transformers_model(model), seed) if batches else None
+    longest = samples.longest if samples else context_length(model, WINDOW)
+    room = plan_memory(model, layers, place, longest, ranks)
+
+    options = {"bases": bases, "group_size": group_size, "rotate": rotate, "skip": skip}
+    state_file, state = None, None
+    if resume is not None:
+        settings = options | {"rate": learning_rate, "seed": seed, "device": place.type}
+        state_file = StateFile(resume, fingerprint(model, batches, settings))
+        state = state_file.read()
+
+    with torch.inference_mode(False), torch.enable_grad():
+        student = Student(model, layers, place, learning_rate, **options)
+        done, text = Progress(), []
+        if state is not None:
+            student.load_state_dict(state["student"])
+            done, text = Progress(**state["done"]), state["text"]
+        elif samples is None:
+            rows = min(_MOST_SAMPLED_ROWS[place.type], max(room.sampled_tokens // longest, 1))
+            seconds = 0.0 if steps else _SAMPLING_SHARE * 60 * minutes
+            text = own_text(student.teacher, seconds, rows, seed, ranks, shown)
+        del state
+        if place.type == "cuda" and minutes >= _FEWEST_COMPILED_MINUTES and has_triton():
+            student.compile()
+        samples = samples or Samples([Batch((), {"input_ids": ids}) for ids in text], True, seed)
+        gpus = ranks.count if place.type == "cuda" else 1
+        Training(
+            student,
+            samples,
+            ranks,
+            min(_BATCH_TOKENS[place.type] * gpus, room.tokens * ranks.count),
+            60 * minutes,
+            steps,
+            start - done.seconds,
+            done,
+            state_file,
+            {"text": text},
+        ).run(shown)
+
+    reports = [
+        LayerReport.of(each.name, layer.packed, "float", relative_error(each.weight, layer.packed))
+        for each, layer in student.move_into(model).items()
+    ]
+    tables = convert(model, skip=skip, embeddings=embeddings).embeddings if embeddings else []
+    report = DistillReport.of(model, reports, selection.skipped, embeddings=tables)
+    return replace(report, history=done.history, held_out=samples.held_out)
+
+
+def _check_options(
+    bases: int, minutes: float, group_size: GroupSize, steps: int | None, learning_rate: float
+) -> None:
+    if bases not in (1, 2):
+        raise ValueError(
+            f"distill trains 1 or 2 bases, got {bases!r}: with more, calibration is as good"
+        )
+    for name, value in (("minutes", minutes), ("learning_rate", learning_rate)):
+        if not (isinstance(value, Real) and 0 < value < math.inf):
+            raise ValueError(f"{name} must be a positive number, got {value!r}")
+    if steps is not None and not (isinstance(steps, Integral) and steps > 0):
+        raise ValueError(f"steps must be a positive whole number, got {steps!r}")
+    if group_size == "matrix":
+        raise ValueError('distill learns a scale for each group or "row", not for the "matrix"')
+
+
+def _check_model(model: nn.Module, batches: list[Batch]) -> None:
+    if any(isinstance(module, PackedModule) for module in model.modules()):
+        raise ValueError("the model is packed already: distill needs the float one as its teacher")
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("distill needs all the weights in memory, not offloaded")
+    if not batches and not is_causal_language_model(model):
+        raise ValueError(
+            f"distill needs data: {type(model).__name__} is not a transformers causal language "
+            "model, so it cannot sample its own"
+        )
+
+
+def _training_device(model: nn.Module, device: Device) -> torch.device:
+    home = next(model.parameters()).device
+    if device is None:
+        device = home if home.type == "cuda" else "cuda" if torch.cuda.is_available() else "cpu"
+    if torch.device(device) == torch.device("cuda") and "LOCAL_RANK" in os.environ:
+        device = f"cuda:{os.environ['LOCAL_RANK']}"
+    place = usable_device(device)
+    if place.type not in _BATCH_TOKENS:
+        raise ValueError(f"distill trains on a cpu or cuda device, got {place}")
+    return place

@@ -1,0 +1,74 @@
+"""A packed layer in a form that can be trained: latent floats, rounded straight through."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from bitlinear.fitting.levels import nearest_trits
+from bitlinear.fitting.measure import grouped
+from bitlinear.layer import BitLinear
+from bitlinear.packing import PackedTensor
+
+
+class LatentLinear(nn.Module):
+    """Computes what `packed_layer()` does, and passes gradients to the latents and the scales.
+
+    Latents are in units of the distance between levels, so one learning rate suits every model.
+    They keep the thresholds of the first fit while the scales move.
+    """
+
+    first_scales: torch.Tensor
+    unit: torch.Tensor
+
+    def __init__(self, fitted: BitLinear, weight: torch.Tensor) -> None:
+        super().__init__()
+        packed = fitted.packed
+        self.out_features, self.in_features = packed.shape
+        self.group_size, self.scale_dtype = packed.group_size, packed.scales.dtype
+        self.rotation, self.bias = fitted.input_transform, fitted.bias
+        top_level = (3**packed.bases - 1) // 2
+        # Further out, a latent would take too long to come back.
+        self.limit = top_level + 0.5
+        scales = packed.scales.float().unsqueeze(-1)
+        unit = scales.abs().sum(dim=0) / top_level
+        self.register_buffer("first_scales", scales, persistent=False)
+        self.register_buffer("unit", unit.where(unit > 0, 1.0), persistent=False)
+        weight = weight.detach().to(packed.device, torch.float32)
+        if self.rotation is not None:
+            weight = self.rotation(weight)  # orthogonal, so rows turn as inputs do
+        latents = grouped(weight, self.group_size) / self.unit
+        self.latents = nn.Parameter(latents.clamp(-self.limit, self.limit).flatten(1))
+        self.log_gains = nn.Parameter(torch.zeros_like(scales))
+
+    @property
+    def weight(self) -> torch.Tensor:
+        latents = self._grouped_latents()
+        scales = self.first_scales * self.log_gains.exp()
+        scales = scales + (scales.to(self.scale_dtype) - scales).detach()
+        weight = (self._trits() * scales).sum(dim=0) + (latents - latents.detach()) * self.unit
+        weight = weight.flatten(1)[:, : self.in_features]
+        # A batch has far more inputs than the layer has rows, so the weight is what gets rotated.
+        return weight if self.rotation is None else self.rotation.fold_into(weight)
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return F.linear(input, self.weight, self.bias)
+
+    @torch.no_grad()
+    def packed_layer(self, replaces: torch.Tensor, bias: torch.Tensor | None) -> BitLinear:
+        """On the device and in the dtype of the weight that it `replaces`."""
+        trits = self._trits().flatten(2)[..., : self.in_features].to(torch.int8)
+        scales = (self.first_scales * self.log_gains.exp()).squeeze(-1).to(self.scale_dtype)
+        packed = PackedTensor.from_ternary(trits, scales, self.group_size).to(replaces.device)
+        rotation = None if self.rotation is None else self.rotation.to(replaces.device)
+        return BitLinear(packed, bias, input_transform=rotation, dtype=replaces.dtype)
+
+    def _grouped_latents(self) -> torch.Tensor:
+        return self.latents.unflatten(1, (self.unit.shape[1], -1))
+
+    def _trits(self) -> torch.Tensor:
+        """`[bases, out, groups, group]`"""
+        latents = self._grouped_latents().detach()
+        if len(self.first_scales) == 1:
+            return latents.round().clamp(-1, 1).unsqueeze(0)
+        ratios = (self.first_scales / self.unit).flatten(1).T
+        return nearest_trits(latents.flatten(0, 1), ratios).unflatten(1, latents.shape[:2])

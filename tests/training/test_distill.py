@@ -1,0 +1,153 @@
+import copy
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import bitlinear
+from bitlinear.cli import main
+from bitlinear.training import loop, memory
+from bitlinear.training.latent import LatentLinear
+from bitlinear.training.student import Student
+
+tiny_models = pytest.importorskip("tiny_models")
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*ruin")
+
+IDS = torch.randint(3, 256, (40, 16), generator=torch.Generator().manual_seed(0))
+
+
+def distill(model, data=(IDS,), steps=30, device="cpu", **options):
+    return bitlinear.distill(model, data, steps=steps, device=device, progress=False, **options)
+
+
+def kl(model, original, ids):
+    log_q, log_p = (
+        each(ids).logits.detach().double().log_softmax(-1) for each in (model, original)
+    )
+    return float((log_p.exp() * (log_p - log_q)).sum(-1).mean())
+
+
+@pytest.mark.parametrize("bases", [1, 2])
+@pytest.mark.parametrize(("width", "group_size"), [(128, 64), (200, 64), (96, "row")])
+def test_a_latent_layer_computes_what_it_packs(bases, width, group_size):
+    linear, rotation = nn.Linear(width, 24), bitlinear.Hadamard(width, 8)
+    packed = bitlinear.pack(rotation(linear.weight), bases, group_size)
+    fitted = bitlinear.BitLinear(packed, linear.bias, input_transform=rotation)
+    layer, x = LatentLinear(fitted, linear.weight), torch.randn(5, width)
+    torch.testing.assert_close(layer(x), fitted(x), rtol=1e-4, atol=1e-4)
+    for parameter in (layer.latents, layer.log_gains):
+        parameter.data.add_(0.3 * torch.randn_like(parameter))
+    trained = layer.packed_layer(linear.weight, linear.bias)
+    wanted = x.double() @ trained.dense_weight(torch.float64).T + linear.bias
+    torch.testing.assert_close(layer(x).double(), wanted, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_training_beats_the_fit_and_reloads(family, device, tmp_path):
+    original = tiny_models.tiny_model(family)
+    model, fitted = copy.deepcopy(original), copy.deepcopy(original)
+    bitlinear.convert(fitted, 1, 64, rotate=True)
+    report = distill(model, None, device=device)
+    ids = original.generate(IDS[:8, :1], do_sample=True, top_k=0, min_length=48, max_length=48)
+    assert kl(model, original, ids) < 0.9 * kl(fitted, original, ids)
+    assert {layer.bases for layer in report.converted} == {1} and not report.warnings
+    assert report.held_out and "Trained for 30 steps" in str(report)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(bitlinear.load(tmp_path)(ids).logits, model(ids).logits)
+
+
+def test_the_report_is_of_the_packed_model():
+    original = tiny_models.tiny_model("llama")
+    model = copy.deepcopy(original)
+    report = distill(model, bases=2, steps=5)
+    assert report.history[-1]["kl"] == pytest.approx(kl(model, original, IDS[-2:]), rel=1e-3)
+
+
+def test_an_encoder_with_padding():
+    original = tiny_models.tiny_model("bert")
+    model, mask = copy.deepcopy(original), torch.arange(16) < torch.arange(40)[:, None] % 12 + 4
+    report = distill(model, {"input_ids": IDS, "attention_mask": mask.long()}, embeddings="int8")
+    first, last = (report.history[index]["cosine"] for index in (0, -1))
+    assert 1 - last < 0.7 * (1 - first)
+    assert model.embeddings.word_embeddings.codes.dtype == torch.int8
+
+
+def test_a_plain_torch_model_within_its_time():
+    model = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64))
+    with torch.no_grad():
+        report = distill(model, [*torch.randn(20, 32, 64)], steps=None, minutes=0.02)
+    assert report.history[-1]["seconds"] > 1.0 and report.history[-1]["steps"] >= 1
+    assert isinstance(model[0], bitlinear.BitLinear)
+
+
+def test_a_killed_run_goes_on_to_the_same_model(tmp_path, monkeypatch):
+    whole = tiny_models.tiny_model("llama")
+    resumed, before = copy.deepcopy(whole), whole(IDS).logits
+    distill(whole, steps=6)
+
+    monkeypatch.setattr(loop, "_SAVE_SECONDS", 0)
+    monkeypatch.setattr(loop, "_OVERHEAD", 0)
+    step, shares = Student.step, []
+
+    def dies_once(self, batch, share, ranks):
+        shares.append(round(6 * share))
+        if len(shares) == 4:
+            raise KeyboardInterrupt
+        return step(self, batch, share, ranks)
+
+    monkeypatch.setattr(Student, "step", dies_once)
+    with pytest.raises(KeyboardInterrupt):
+        distill(resumed, steps=6, resume=tmp_path / "state")
+    assert torch.equal(resumed(IDS).logits, before)
+    with pytest.raises(ValueError, match="another model, other data"):
+        distill(resumed, [IDS + 0, IDS], steps=6, resume=tmp_path / "state")
+    distill(resumed, steps=6, resume=tmp_path / "state")
+    assert shares == [0, 1, 2, 3, 3, 4, 5]
+    assert torch.equal(resumed(IDS).logits, whole(IDS).logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        ("bert", {"data": None}, "needs data"),
+        ("llama", {"bases": 3}, "1 or 2 bases"),
+        ("llama", {"minutes": float("nan")}, "minutes"),
+        ("llama", {"group_size": "matrix"}, "matrix"),
+        ("llama", {"embeddings": "int4"}, "embeddings"),
+        ("llama", {"resume": __file__}, "not the state of a distillation"),
+    ],
+)
+def test_bad_requests(family, options, message):
+    with pytest.raises(ValueError, match=message):
+        distill(tiny_models.tiny_model(family), **options)
+
+
+def test_too_little_memory_is_said_up_front(monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 1 << 20)
+    monkeypatch.setattr(Student, "__init__", None)
+    with pytest.raises(MemoryError, match=r"needs about .* GB on cpu"):
+        distill(tiny_models.tiny_model("llama"))
+
+
+def test_two_ranks_train_as_one_does(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    original = tiny_models.tiny_model("llama")
+    original.save_pretrained("source")
+    tiny_models.byte_tokenizer().save_pretrained("source")
+    (tmp_path / "text.txt").write_text("".join(f"Line {n} of a text.\n" for n in range(200)))
+    options = "--data text.txt --steps 12 --device cpu --json"
+    assert main(f"distill source one {options} one.json".split()) == 0
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    command = f"{launch} -m bitlinear distill source two {options} two.json"
+    subprocess.run([sys.executable, *command.split()], check=True)
+
+    one, two = (json.loads((tmp_path / f"{n}.json").read_text())["history"] for n in ("one", "two"))
+    assert one[-1]["kl"] < 0.7 * one[0]["kl"] and one[-1]["tokens"] == two[-1]["tokens"]
+    assert two[-1]["kl"] == pytest.approx(one[-1]["kl"], rel=0.03)
+    first, second = bitlinear.load("one"), bitlinear.load("two")
+    assert kl(second, first, IDS) < 0.05 * kl(first, original, IDS)
+    assert bitlinear.load_tokenizer("two") and not [*tmp_path.glob("*.distilling")]
