@@ -8,11 +8,13 @@ from bitlinear.crosscheck import debug
 from bitlinear.decoding import SlowGenerationWarning, generate
 from bitlinear.fitting import pack
 from bitlinear.integrations.diffusers import register_with_diffusers
+from bitlinear.integrations.peft import register_with_peft
 from bitlinear.integrations.sentence_transformers import register_with_sentence_transformers
 from bitlinear.layer import BitLinear
 from bitlinear.packing import PackedTensor
 from bitlinear.pooling import embed
 from bitlinear.swap import convert, dequantize
+from bitlinear.training import distill
 from bitlinear.transforms import Hadamard
 
 if TYPE_CHECKING:
@@ -29,6 +31,7 @@ __all__ = [
     "convert",
     "debug",
     "dequantize",
+    "distill",
     "embed",
     "from_cortex",
     "generate",
@@ -54,3 +57,4 @@ def __getattr__(name: str) -> Any:
 register_with_transformers()
 register_with_diffusers()
 register_with_sentence_transformers()
+register_with_peft()
