@@ -9,12 +9,11 @@ import torch
 
 from bitlinear.backends.decoder import Sampling
 from bitlinear.decoding.inspection import text_config
+from bitlinear.decoding.processors import OWN_PENALTIES
 from bitlinear.decoding.request import Request, new_seed
 
 EndTokens = int | Sequence[int] | Literal["model"] | None
 
-# Our sampler's settings that transformers' generation configs lack.
-OWN_PENALTIES = ("presence_penalty", "frequency_penalty", "penalty_window")
 # What transformers samples with where no generation config says otherwise.
 USUAL_SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
 _BOOKKEEPING = ("transformers_version", "_from_model_config", "_commit_hash")
@@ -99,22 +98,22 @@ def take_sampling(settings: dict[str, Any], defaults: Mapping[str, Any]) -> Samp
         inherited = name in ("min_p", "repetition_penalty")
         return name, settings.pop(name, defaults.get(name, neutral) if inherited else neutral)
 
-    filters = (
-        _number(*take("temperature", 1), "0 or more", lambda value: value >= 0),
-        _whole(*take("top_k", 0)),
-        _number(*take("top_p", 1), "above 0 and at most 1", lambda value: 0 < value <= 1),
-        _number(*take("min_p", 0), "from 0 to 1", lambda value: 0 <= value <= 1),
-    )
-    sampling = Sampling(
+    filters: dict[str, Any] = {
+        "temperature": _number(*take("temperature", 1), "0 or more", lambda value: value >= 0),
+        "top_k": _whole(*take("top_k", 0)),
+        "top_p": _number(*take("top_p", 1), "above 0 and at most 1", lambda value: 0 < value <= 1),
+        "min_p": _number(*take("min_p", 0), "from 0 to 1", lambda value: 0 <= value <= 1),
+    }
+    greedy = Sampling(
         repetition_penalty=_number(*take("repetition_penalty", 1), "above 0", lambda v: v > 0),
         presence_penalty=_number(*take("presence_penalty", 0)),
         frequency_penalty=_number(*take("frequency_penalty", 0)),
         penalty_window=_whole(*take("penalty_window", 0)),
     )
-    seed = seed if seed is None else _whole("seed", seed, least=-(1 << 63)) % (1 << 63)
-    if not do_sample or not filters[0]:
-        return sampling
-    return Sampling(*filters, *sampling[4:-1], new_seed() if seed is None else seed)
+    seed = seed if seed is None else _whole("seed", seed, least=None) % (1 << 63)
+    if not do_sample or not filters["temperature"]:
+        return greedy
+    return greedy._replace(**filters, seed=new_seed() if seed is None else seed)
 
 
 def take_ending(

@@ -8,6 +8,7 @@ import torch
 
 from bitlinear.decoding import arguments, generation
 from bitlinear.decoding.engine import common_length
+from bitlinear.decoding.processors import OWN_PENALTIES
 from bitlinear.decoding.request import Streamer
 
 
@@ -55,11 +56,10 @@ class Conversation:
         system: str | None = None,
         thinking: bool | None = None,
     ) -> None:
-        self.model, self.tokenizer = model, tokenizer
-        self.template_options = {} if thinking is None else {"enable_thinking": thinking}
+        self.model, self.tokenizer, self.thinking = model, tokenizer, thinking
         self.settings = {"eos_token_id": end_tokens(model, tokenizer)}
         self.settings |= recommended_sampling(model, thinking) | settings
-        self.opening = [{"role": "system", "content": system}] if system else []
+        self.opening = opening(system)
         self.messages = list(self.opening)
 
     def clear(self) -> None:
@@ -68,9 +68,10 @@ class Conversation:
     def ask(self, text: str, streamer: Streamer | None = None) -> Answer:
         """Ctrl-C ends the answer, of which the conversation keeps what there is."""
         messages = [*self.messages, {"role": "user", "content": text}]
-        prompt = self._tokens(messages, add_generation_prompt=True)
+        prompt = chat_tokens(self.tokenizer, messages, self.thinking)
         # Templates write a past answer differently from how they open a new one.
-        lasting = common_length(prompt, self._tokens(messages, add_generation_prompt=False))
+        asked = chat_tokens(self.tokenizer, messages, self.thinking, add_generation_prompt=False)
+        lasting = common_length(prompt, asked)
         settings = dict(self.settings)
         if limit := arguments.context_limit(self.model):
             if len(prompt) >= limit:
@@ -89,19 +90,32 @@ class Conversation:
             self.messages = [*messages, {"role": "assistant", "content": answer.text}]
         return answer
 
-    def _tokens(self, messages: list[dict[str, str]], add_generation_prompt: bool) -> list[int]:
-        text = self.tokenizer.apply_chat_template(
-            messages,
-            add_generation_prompt=add_generation_prompt,
-            tokenize=False,
-            **self.template_options,
-        )
-        ids: list[int] = self.tokenizer(text, add_special_tokens=False).input_ids
-        return ids
-
 
 class ContextFull(ValueError):
     """The conversation is as it was before the message."""
+
+
+def opening(system: str | None) -> list[dict[str, str]]:
+    return [{"role": "system", "content": system}] if system else []
+
+
+def chat_tokens(
+    tokenizer: Any,
+    messages: list[dict[str, str]],
+    thinking: bool | None,
+    add_generation_prompt: bool = True,
+) -> list[int]:
+    from jinja2 import TemplateError
+
+    switch = {} if thinking is None else {"enable_thinking": thinking}
+    try:
+        text = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=add_generation_prompt, tokenize=False, **switch
+        )
+    except TemplateError as error:
+        raise ValueError(f"the chat template refuses these messages: {error}") from error
+    ids: list[int] = tokenizer(text, add_special_tokens=False).input_ids
+    return ids
 
 
 def end_tokens(model: Any, tokenizer: Any) -> list[int]:
@@ -122,4 +136,4 @@ def recommended_sampling(model: Any, thinking: bool | None) -> dict[str, Any]:
     if not stored.get("do_sample"):
         return {}
     filters = {name: stored.get(name, usual) for name, usual in arguments.USUAL_SAMPLING.items()}
-    return filters | {name: stored[name] for name in arguments.OWN_PENALTIES if name in stored}
+    return filters | {name: stored[name] for name in OWN_PENALTIES if name in stored}

@@ -14,6 +14,7 @@ from bitlinear.decoding.request import Request
 from bitlinear.packing import ceil_div
 
 _CAPACITY_STEP = 512
+_MOST_KEPT_POSITIONS = 16384  # a larger KV cache is not kept from whatever the caller does next
 # The rows of a chunk of the prompts. Its activations take memory in proportion.
 _MOST_EAGER_ROWS = 512
 _MOST_CAPTURED_ROWS = 2048
@@ -96,6 +97,8 @@ class Engine:
     def finish(self, request: Request, new: torch.Tensor) -> None:
         if request.lasting is not None:
             self._held += new[0, :-1].tolist()
+        elif self._grows and self.batch * self.capacity > _MOST_KEPT_POSITIONS:
+            self.reserve(0)
 
     def prefill(self, prompts: torch.Tensor, lengths: torch.Tensor, start: int = 0) -> None:
         """Read `prompts [batch, width]` from position `start` on. They are padded on the right."""

@@ -8,19 +8,19 @@ import torch
 from bitlinear.backends.decoder import Unsupported
 from bitlinear.decoding import arguments
 from bitlinear.decoding.arguments import EndTokens
-from bitlinear.decoding.processors import Penalties
+from bitlinear.decoding.processors import FILTERS, PENALTIES, Penalties, fields_of
 from bitlinear.decoding.request import Request, Streamer
 from bitlinear.decoding.runner import runner_of
 from bitlinear.decoding.transformers_loop import on_behalf_of_generate
 
-# Settings that change no token: always, at these values, and when nothing is sampled.
+# Settings that change no token: always, and at these values.
 _HARMLESS = {"bos_token_id", "use_cache", "cache_implementation"}
 _HARMLESS |= {"output_attentions", "output_hidden_states", "output_scores", "output_logits"}
 _NEUTRAL = {"num_beams": 1, "num_return_sequences": 1, "min_length": 0, "no_repeat_ngram_size": 0}
 _NEUTRAL |= {"return_dict_in_generate": False}
 # Settings of the model's generation config that a Request has taken in or replaced.
-_TAKEN = {"do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
-_TAKEN |= {"max_length", "max_new_tokens", "eos_token_id", "pad_token_id", *arguments.OWN_PENALTIES}
+_TAKEN = {"do_sample", *FILTERS.values(), *PENALTIES}
+_TAKEN |= {"max_length", "max_new_tokens", "eos_token_id", "pad_token_id"}
 
 
 class _Default(int):
@@ -135,7 +135,7 @@ def _through_transformers(
         "repetition_penalty": sampling.repetition_penalty,
     }
     if sampling.temperature:
-        settings |= dict(zip(sampling._fields, sampling[:4], strict=False))
+        settings |= fields_of(sampling, FILTERS.values())
     if sampling.presence_penalty or sampling.frequency_penalty or sampling.penalty_window:
         start = prompts.new_full((len(prompts), 1), -1) if seq2seq else prompts.where(mask, -1)
         others = options.get("logits_processor") or ()

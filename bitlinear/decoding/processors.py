@@ -8,9 +8,12 @@ import torch
 from bitlinear.backends.decoder import Sampling
 from bitlinear.backends.torch_decoder.sampling import penalized
 
+# Our sampler's settings that transformers' generation configs lack.
+OWN_PENALTIES = ("presence_penalty", "frequency_penalty", "penalty_window")
+PENALTIES = ("repetition_penalty", *OWN_PENALTIES)
 _ALWAYS = (1 << 31) - 1
 # By class: the attribute, which is also Sampling's field. The sampler applies them in this order.
-_FILTERS = {
+FILTERS = {
     "TemperatureLogitsWarper": "temperature",
     "TopKLogitsWarper": "top_k",
     "TopPLogitsWarper": "top_p",
@@ -33,23 +36,32 @@ class Penalties:
         return penalized(scores, self.history(ids), width, end, self.sampling)
 
 
+def fields_of(sampling: Sampling, names: Iterable[str]) -> dict[str, Any]:
+    return {name: getattr(sampling, name) for name in names}
+
+
+def transformers_name(part: object) -> str:
+    """Of the class of a processor or criterion, or "" for a subclass or a look-alike."""
+    kind = type(part)
+    return kind.__name__ if kind.__module__.startswith("transformers.generation.") else ""
+
+
 def as_sampling(
     processors: Sequence[Any], sampling: Sampling, ids: torch.Tensor, vocabulary: int
 ) -> tuple[Sampling, torch.Tensor | None] | None:
     """`sampling` with the processors' work, and what its penalties see; None if it cannot do it."""
     history, bans = None, dict[int, int]()
-    filters_left = list(_FILTERS) if sampling.temperature else []
+    filters_left = list(FILTERS) if sampling.temperature else []
     filtered = False
     for processor in processors:
-        kind = type(processor)
-        name = kind.__name__ if kind.__module__.startswith("transformers.generation.") else ""
+        name = transformers_name(processor)
         if name in filters_left and _filters_as_usual(processor):
             filters_left, filtered = filters_left[filters_left.index(name) + 1 :], True
-            sampling = sampling._replace(**{_FILTERS[name]: getattr(processor, _FILTERS[name])})
+            sampling = sampling._replace(**{FILTERS[name]: getattr(processor, FILTERS[name])})
         elif filtered:
             return None
-        elif kind is Penalties and history is None:
-            sampling = Sampling(*sampling[:4], *processor.sampling[4:8], seed=sampling.seed)
+        elif type(processor) is Penalties and history is None:
+            sampling = sampling._replace(**fields_of(processor.sampling, PENALTIES))
             history = processor.history(ids)
         elif name == "RepetitionPenaltyLogitsProcessor" and history is None:
             sampling = sampling._replace(repetition_penalty=processor.penalty)

@@ -17,7 +17,7 @@ import torch
 
 from bitlinear.backends.decoder import Sampling, Unsupported
 from bitlinear.decoding import inspection
-from bitlinear.decoding.processors import as_sampling
+from bitlinear.decoding.processors import as_sampling, transformers_name
 from bitlinear.decoding.request import Request, Streamer, new_seed
 from bitlinear.decoding.runner import NoGain, runner_of
 
@@ -171,8 +171,7 @@ def _ending(
     """The most tokens in all, the end tokens, and a test for the other criteria."""
     totals, ends, others = [], [], []
     for criterion in criteria:
-        kind = type(criterion)
-        name = kind.__name__ if kind.__module__.startswith("transformers.generation.") else ""
+        name = transformers_name(criterion)
         if name == "MaxLengthCriteria":
             totals.append(criterion.max_length)
         elif name == "EosTokenCriteria":

@@ -144,9 +144,11 @@ def test_the_recommended_sampling_is_the_default(chat, capsys):
         (None, [], "no chat template"),
         (PLAIN, ["--thinking", "off"], "--thinking needs"),
         (PLAIN, ["--top-p", "2"], "top_p"),
+        ("{{ raise_exception('No system role') }}", ["--system", "w1"], "No system role"),
     ],
 )
-def test_what_cannot_work_is_refused(tmp_path, capsys, template, options, message):
+def test_what_cannot_work_is_refused(tmp_path, capsys, monkeypatch, template, options, message):
+    monkeypatch.setattr("sys.stdin", io.StringIO("w7\n"))
     bitlinear.save(tiny_model("qwen2"), tmp_path, tokenizer_with(template))
     assert main(["chat", str(tmp_path), *options]) == 1
     assert message in capsys.readouterr().err

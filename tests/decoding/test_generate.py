@@ -234,11 +234,14 @@ def test_penalties_follow_their_definition(model, window, route):
     assert result.tolist() == [ids]
 
 
-def test_room_grows_as_tokens_come(model, monkeypatch):
+def test_room_grows_as_tokens_come_and_much_of_it_is_given_back(model, monkeypatch):
     monkeypatch.setattr(loop, "_FIRST_ROOM", 2)
     monkeypatch.setattr(engine, "_CAPACITY_STEP", 1)
     expected = greedy(model, [5, 17], 11)
-    assert bitlinear.generate(model, torch.tensor([[5, 17]]), 11)[0, 2:].tolist() == expected
+    monkeypatch.setattr(engine, "_MOST_KEPT_POSITIONS", 10)
+    for _ in range(2):
+        assert bitlinear.generate(model, torch.tensor([[5, 17]]), 11)[0, 2:].tolist() == expected
+        assert engine_of(model).capacity == 0
 
 
 def test_state_goes_with_the_model_or_its_weights(model):

@@ -10,7 +10,7 @@ from bitlinear.checkpoints import load_tokenizer
 from bitlinear.cli import generating
 from bitlinear.cli.output import add_json_option, write_json
 from bitlinear.decoding import generate
-from bitlinear.decoding.conversation import end_tokens
+from bitlinear.decoding.conversation import chat_tokens, end_tokens, opening
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,15 +32,11 @@ def run(args: argparse.Namespace) -> None:
     if args.raw and args.thinking:
         raise ValueError("--thinking is a switch of the chat template, which --raw skips")
     thinking = generating.thinking(args, tokenizer)
-    chat = tokenizer.chat_template and not args.raw
-    if chat:
-        roles = [("system", args.system)] * bool(args.system) + [("user", text)]
-        messages = [{"role": role, "content": content} for role, content in roles]
-        switch = {} if thinking is None else {"enable_thinking": thinking}
-        text = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, tokenize=False, **switch
-        )
-    prompt = tokenizer(text, add_special_tokens=not chat).input_ids
+    if tokenizer.chat_template and not args.raw:
+        messages = [*opening(args.system), {"role": "user", "content": text}]
+        prompt = chat_tokens(tokenizer, messages, thinking)
+    else:
+        prompt = tokenizer(text).input_ids
     if not prompt:
         raise ValueError("the prompt is empty")
 
