@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from bitlinear.backends.base import Activations
-from bitlinear.checkpoints.binding.filling import fill, progress_bar
+from bitlinear.checkpoints.binding.filling import fill
 from bitlinear.checkpoints.binding.floats import (
     FloatWeight,
     exactly,
@@ -23,6 +23,7 @@ from bitlinear.checkpoints.hf.methods import enable_save_pretrained
 from bitlinear.checkpoints.readers import open_checkpoint
 from bitlinear.checkpoints.storage.heap import trimming
 from bitlinear.checkpoints.storage.manifest import TRANSFORM
+from bitlinear.checkpoints.storage.progress import progress_bar
 from bitlinear.checkpoints.storage.sources import Source
 from bitlinear.checkpoints.storage.stored import (
     CPU,

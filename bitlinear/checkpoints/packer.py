@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from bitlinear.checkpoints.binding.floats import FloatWeight, Group, pack_group
 from bitlinear.checkpoints.binding.naming import split_key
@@ -19,9 +18,11 @@ from bitlinear.checkpoints.readers import open_checkpoint
 from bitlinear.checkpoints.readers.tokenizer import load_tokenizer
 from bitlinear.checkpoints.saving import write_tokenizer
 from bitlinear.checkpoints.storage import gguf_file
-from bitlinear.checkpoints.storage.folders import copy_companions
+from bitlinear.checkpoints.storage.files import GENERATION_NAME
+from bitlinear.checkpoints.storage.folders import copy_companions, copy_plain
 from bitlinear.checkpoints.storage.heap import trimming
 from bitlinear.checkpoints.storage.manifest import TRANSFORM, transform_tensors
+from bitlinear.checkpoints.storage.progress import progress_bar
 from bitlinear.checkpoints.storage.sources import Source, find_weights, locate
 from bitlinear.checkpoints.storage.staging import PARTIAL, recover, staged
 from bitlinear.checkpoints.storage.stored import (
@@ -98,6 +99,8 @@ def copy_auxiliary_files(source: Path, folder: Path) -> list[str]:
     """Bring along the tokenizer and the like. Returns notes for the report."""
     path, weights = find_weights(source)
     if gguf_file.is_gguf(weights):
+        if (settings := path / GENERATION_NAME).is_file():
+            copy_plain(settings, folder / GENERATION_NAME)
         try:
             tokenizer = load_tokenizer(weights)
         except (ValueError, ImportError) as error:
@@ -125,7 +128,7 @@ def _progress_bar(plan: Plan, shown: bool) -> Any:
     shapes = list({layer.read: layer.record.shape for layer in plan.layers.values()}.values())
     shapes += [weight.shape for group in plan.groups for weight in group if _counts(weight, group)]
     total = sum(map(math.prod, shapes))
-    return tqdm(desc="Packing", total=total, unit="weight", unit_scale=True, disable=not shown)
+    return progress_bar("Packing", total, "weight", delay=0, disable=not shown)
 
 
 def _counts(weight: FloatWeight, group: Group) -> bool:

@@ -19,7 +19,7 @@ from bitlinear.checkpoints.readers import native
 from bitlinear.checkpoints.storage import ownership
 from bitlinear.checkpoints.storage.files import GENERATION_NAME
 from bitlinear.checkpoints.storage.manifest import Manifest
-from bitlinear.checkpoints.storage.staging import recover, staged
+from bitlinear.checkpoints.storage.staging import read_whole, recover, staged
 from bitlinear.checkpoints.storage.stored import Checkpoint, StoredTensor, cast, dtype_name
 from bitlinear.checkpoints.storage.writer import FolderWriter
 from bitlinear.experts import BitExperts
@@ -38,7 +38,9 @@ def save(model: nn.Module, folder: str | os.PathLike[str], tokenizer: Any = None
     folder = Path(folder).expanduser()
     recover(folder)
     model = unwrapped(model)
-    is_successor = folder.is_dir() and _is_successor(model, folder, tokenizer)
+    is_successor = folder.is_dir() and read_whole(
+        folder, lambda: _is_successor(model, folder, tokenizer)
+    )
     with staged(folder, keep_auxiliary=is_successor) as staging:
         if tokenizer is not None:
             write_tokenizer(tokenizer, staging)
@@ -184,7 +186,7 @@ def _is_successor(model: Any, folder: Path, tokenizer: Any) -> bool:
         )
     origin = getattr(model, "name_or_path", None)
     came_from_there = bool(origin) and Path(origin).resolve() == folder.resolve()
-    return is_same_kind and (tokenizer is None or came_from_there or not has_weights)
+    return came_from_there or (is_same_kind and (tokenizer is None or not has_weights))
 
 
 def _identity_of(model: Any) -> dict[str, Any]:

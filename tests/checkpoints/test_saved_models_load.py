@@ -222,3 +222,11 @@ def test_generation_settings_in_an_older_config(tmp_path):
     for folder in (out, out / "model.safetensors", tmp_path / "again"):
         settings = bitlinear.load(folder).generation_config
         assert (settings.num_beams, settings.eos_token_id) == (3, [5, 6])
+
+
+def test_an_adapter_beside_the_weights_is_not_passed_over_in_silence(tmp_path):
+    bitlinear.save(converted(), tmp_path / "source")
+    (tmp_path / "source/adapter_config.json").write_text("{}")
+    with pytest.warns(UserWarning, match="adapter.*not applied"):
+        assert command("pack", tmp_path / "source", tmp_path / "out") == 0
+    assert not (tmp_path / "out/adapter_config.json").exists()

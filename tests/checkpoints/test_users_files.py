@@ -89,7 +89,9 @@ def test_a_tokenizer_stays_only_with_its_own_model(tmp_path):
         assert bitlinear.load_tokenizer(tmp_path).chat_template["tools"] == "old"
 
     put(tmp_path, {"preprocessor_config.json": "{}"})
-    bitlinear.save(bitlinear.load(tmp_path), tmp_path, tiny_tokenizer())
+    resized = bitlinear.load(tmp_path)
+    resized.resize_token_embeddings(70, mean_resizing=False)
+    bitlinear.save(resized, tmp_path, tiny_tokenizer())
     assert bitlinear.load_tokenizer(tmp_path).chat_template is None
     assert (tmp_path / "preprocessor_config.json").exists()
     bitlinear.save(converted(tiny_model(head="Model", vocab_size=32)), tmp_path)

@@ -225,3 +225,10 @@ def test_version_1_cannot_hold_anything_new(rotated_and_tied):
     edit_json(folder / "config.json", lambda c: c["quantization_config"].update(format_version=1))
     with pytest.raises(ValueError, match=r"format_version 1.*version 2"):
         bitlinear.load(folder)
+
+
+def test_embeddings_that_a_model_lacks_cannot_be_asked_for(tmp_path):
+    model = tiny_model("ViT", head="Model", image_size=8, patch_size=4)
+    bitlinear.save(converted(model), tmp_path)
+    with pytest.raises(ValueError, match="no token embedding"):
+        bitlinear.load(tmp_path, **INT8)

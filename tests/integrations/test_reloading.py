@@ -10,6 +10,7 @@ from checkpoint_fixtures import (
     tiny_model,
     tiny_tokenizer,
 )
+from examples import fenced
 
 import bitlinear
 
@@ -44,6 +45,19 @@ def test_a_sentence_transformer(tmp_path, options):
     )
 
 
+def run_recipe(library):
+    (recipe,) = (text for text in fenced("docs/integrations.md", "python") if library in text)
+    exec(recipe, names := {})
+    return names
+
+
+def test_the_documented_sentence_transformer(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stand_in = sentence_transformer(tmp_path / "bert")
+    stand_in.save("sentence-transformers/all-MiniLM-L6-v2", create_model_card=False)
+    assert len(packed_layers(run_recipe("sentence_transformers")["encoder"])) == 8
+
+
 def unet():
     return pytest.importorskip("diffusers").UNet2DModel(
         sample_size=8,
@@ -71,21 +85,22 @@ def test_a_diffusers_model(tmp_path, device, saving):
     assert_same_state(type(model).from_pretrained(tmp_path / "float").to(device), loaded)
 
 
-def test_a_diffusers_pipeline(tmp_path):
+def test_the_documented_pipeline(tmp_path, monkeypatch):
     diffusers = pytest.importorskip("diffusers")
     pipeline = diffusers.DDPMPipeline(unet().eval(), diffusers.DDPMScheduler())
+    monkeypatch.chdir(tmp_path)
+    pipeline.save_pretrained("float-pipeline")
     bitlinear.convert(pipeline.unet)
-    pipeline.save_pretrained(tmp_path)
-    loaded = diffusers.DiffusionPipeline.from_pretrained(tmp_path)
+    loaded = run_recipe("diffusers")["pipeline"]
     images = [
         each(generator=torch.manual_seed(0), num_inference_steps=2, output_type="np").images
         for each in (pipeline, loaded)
     ]
     assert packed_layers(loaded.unet) and (images[0] == images[1]).all()
 
-    folder, name = tmp_path / "unet", "diffusion_pytorch_model.safetensors"
+    folder, name = tmp_path / "packed-pipeline/unet", "diffusion_pytorch_model.safetensors"
     (folder / name).rename(folder / "model.safetensors")
     edit_tensors(folder, lambda tensors: tensors.pop("conv_in.bias"))
     (folder / "model.safetensors").rename(folder / name)
     with pytest.raises(ValueError, match=r"lacks.*conv_in\.bias"):
-        diffusers.DiffusionPipeline.from_pretrained(tmp_path)
+        diffusers.DiffusionPipeline.from_pretrained("packed-pipeline")

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from tqdm import tqdm
 
 from bitlinear.backends.base import Activations
 from bitlinear.checkpoints.binding.matching import Match
@@ -15,6 +14,7 @@ from bitlinear.checkpoints.binding.skeleton import compute_unstored
 from bitlinear.checkpoints.binding.targets import replaced_module, weight_of
 from bitlinear.checkpoints.storage.heap import trimming
 from bitlinear.checkpoints.storage.manifest import TRANSFORM
+from bitlinear.checkpoints.storage.progress import progress_bar
 from bitlinear.checkpoints.storage.stored import CPU, StoredLayer, StoredTensor, same_matrix
 from bitlinear.int8 import Matrix
 from bitlinear.packed_module import PackedModule
@@ -49,11 +49,6 @@ def fill(
     keep_resizable(model)
     if device is not None:
         model.to(device)
-
-
-def progress_bar(title: str, nbytes: int) -> Any:
-    """It shows only for work that takes a while."""
-    return tqdm(desc=title, total=nbytes, unit="B", unit_scale=True, delay=1)
 
 
 def _in_transform(key: str, found: Match) -> bool:

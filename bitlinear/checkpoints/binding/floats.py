@@ -1,19 +1,18 @@
 """Packing the weights that a checkpoint holds in floats, for `load` and `pack` alike."""
 
 import math
+import warnings
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import nn
 
 from bitlinear.checkpoints.binding.matching import Match
+from bitlinear.checkpoints.binding.targets import find
 from bitlinear.checkpoints.storage.stored import StoredTensor, same_matrix
 from bitlinear.fitting import is_ternary, relative_error
 from bitlinear.int8 import Int8Tensor
-from bitlinear.record import Kind
 from bitlinear.swap import Candidate, LayerRecipe, PackedLayer, Recipe, Selection, pack_layer
 from bitlinear.swap.recipe import pack_layer_exactly
 
@@ -54,7 +53,7 @@ def groups_of(selection: Selection, recipe: Recipe, found: Match) -> list[Group]
     for members in together:
         held = [member for member in members if member.keys[0] in found.tensors]
         if weights := tuple(
-            _weight(member, recipes[members[0]], recipes, found) for member in held
+            _weight(member, recipes.get(member, recipes[members[0]]), found) for member in held
         ):
             groups.append(weights)
     return groups
@@ -62,14 +61,20 @@ def groups_of(selection: Selection, recipe: Recipe, found: Match) -> list[Group]
 
 def table_groups(model: nn.Module, recipe: Recipe, found: Match) -> list[Group]:
     """The token embedding and the head. Unless the recipe asks, only if they prove ternary."""
-    selection = Selection()
-    with suppress(ValueError):  # a model with nothing to convert
+    try:
         selection = replace(recipe, embeddings="int8").select(model)
+    except ValueError:  # it has none
+        if recipe.embeddings is not None:
+            raise
+        return []
     tables = Selection(embeddings=selection.embeddings)
     groups = groups_of(tables, replace(recipe, overrides=None), found)
-    if recipe.embeddings is not None:
-        return groups
-    return [tuple(exactly(weight) for weight in group) for group in groups]
+    if recipe.embeddings is None:
+        return [tuple(map(exactly, group)) for group in groups]
+    for layer in selection.skipped:
+        if isinstance(find(model, layer.name), nn.Embedding) and layer.name not in found.layers:
+            warnings.warn(f"{layer.name} stays in floats: {layer.reason}", stacklevel=4)
+    return groups
 
 
 def exactly(weight: FloatWeight) -> FloatWeight:
@@ -90,12 +95,12 @@ def pack_group(group: Group, device: torch.device) -> dict[FloatWeight, PackedLa
     return layers
 
 
-def _weight(candidate: Candidate, recipe: LayerRecipe, recipes: Any, found: Match) -> FloatWeight:
-    kind: Kind = "embedding" if candidate.kind == "embedding" else "linear"
-    own = recipes.get(candidate) or replace(recipe, kind=kind)
+def _weight(candidate: Candidate, recipe: LayerRecipe, found: Match) -> FloatWeight:
+    if recipe.weights == "int8":
+        recipe = replace(recipe, kind="embedding" if candidate.kind == "embedding" else "linear")
     stored = found.tensors[candidate.keys[0]]
     keys = tuple(candidate.keys)
-    return FloatWeight(candidate.names, keys, candidate.shape, stored, candidate.oriented, own)
+    return FloatWeight(candidate.names, keys, candidate.shape, stored, candidate.oriented, recipe)
 
 
 def _pack(weight: FloatWeight, device: torch.device) -> PackedLayer | None:

@@ -26,21 +26,25 @@ def enable_save_pretrained(model: Any, manifest: Manifest | None = None) -> None
     """Give the model our quantizer, and a config that says so."""
     ours = importlib.import_module(QUANTIZER)
     model.hf_quantizer = ours.BitLinearQuantizer(ours.describe(model, manifest))
-    _set_quantization(model, model.hf_quantizer.quantization_config)
+    model.config.quantization_config = model.hf_quantizer.quantization_config
 
 
 def save_pretrained(model: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    is_marked = _is_ours(getattr(model.config, "quantization_config", None))
     if getattr(model, "_hf_peft_config_loaded", False):
         pass  # only the adapter is saved
     elif packed_layers(model):
         check_is_storable(model)
+        if not is_marked:
+            _unshare_config(model)
         enable_save_pretrained(model)
     else:
         # Its layers are floats again, or it was built from a packed model's config.
         if _is_ours(getattr(getattr(model, "hf_quantizer", None), "quantization_config", None)):
-            model.hf_quantizer = None
-        if _is_ours(getattr(model.config, "quantization_config", None)):
-            _set_quantization(model, None)
+            del model.hf_quantizer
+        if is_marked:
+            _unshare_config(model)
+            del model.config.quantization_config
     conversions = vars(model).get("_weight_conversions")
     try:
         return original(model, *args, **kwargs)
@@ -84,12 +88,9 @@ def _is_ours(quantization: Any) -> bool:
     return fields.get("quant_method") == QUANT_METHOD
 
 
-def _set_quantization(model: Any, quantization: Any) -> None:
-    """On a config of the model's own, since other models may be sharing the one it has."""
+def _unshare_config(model: Any) -> None:
+    """Before a change that would be untrue of other models with the same config object."""
     shared, own = model.config, copy.copy(model.config)
-    vars(own).pop("quantization_config", None)
-    if quantization is not None:
-        own.quantization_config = quantization
     for module in model.modules():
         if vars(module).get("config") is shared:
             module.config = own

@@ -1,11 +1,13 @@
 """One reader a format. Each turns headers into a Checkpoint, under transformers' tensor names."""
 
+import warnings
 from pathlib import Path
 
 from bitlinear.checkpoints.readers import maple
 from bitlinear.checkpoints.readers.gguf import model as gguf_model
 from bitlinear.checkpoints.readers.recognition import read_safetensors
 from bitlinear.checkpoints.storage import files, gguf_file
+from bitlinear.checkpoints.storage.folders import ADAPTER_NAME
 from bitlinear.checkpoints.storage.sources import Source, find_weights, locate
 from bitlinear.checkpoints.storage.staging import read_whole
 from bitlinear.checkpoints.storage.stored import Checkpoint
@@ -35,6 +37,11 @@ def _open(source: Source, headers_only: bool) -> Checkpoint:
         return checkpoint
 
     checkpoint = read_whole(place, read)
+    if (checkpoint.path / ADAPTER_NAME).exists():
+        warnings.warn(
+            f"the adapter in {place} ({ADAPTER_NAME}) is not applied: use model.load_adapter",
+            stacklevel=4,
+        )
     if checkpoint.config.get("model_type") == maple.MODEL_TYPE:
         maple.provide_class()
     return checkpoint

@@ -11,6 +11,7 @@ from bitlinear.text import some_of
 
 WEIGHT_SUFFIXES = (".gguf", ".safetensors")
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+ADAPTER_NAME = "adapter_config.json"
 ROTATION_NAMES = ("hadamard_packing.json", "hadamard.json")
 
 _COMPANION_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".codes", ".py")
@@ -82,8 +83,8 @@ def is_companion(name: str) -> bool:
     if len(path.parts) > 1:
         is_settings = len(path.parts) == 2 and bool(_COMPANION_FOLDER.fullmatch(path.parts[0]))
         return is_settings and path.suffix in (*_COMPANION_SUFFIXES, ".safetensors")
-    # A rotation is in a packed model's own config, and must not be applied twice.
-    if name in (CONFIG_NAME, *ROTATION_NAMES):
+    # A packed model has any rotation in its own config, and no adapter's weights.
+    if name in (CONFIG_NAME, *ROTATION_NAMES, ADAPTER_NAME):
         return False
     if name.endswith(".index.json") or name.startswith("."):
         return False

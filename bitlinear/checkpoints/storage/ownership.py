@@ -64,14 +64,14 @@ def holds_our_model(folder: Path) -> bool:
 
 def check_config_is_replaceable(folder: Path) -> None:
     """Refuse to take the place of a config.json that something else needs."""
-    if not (folder / CONFIG_NAME).exists() or holds_our_model(folder):
+    if not (folder / CONFIG_NAME).exists() or (holds_our_model(folder) and weight_files(folder)):
         return
     if others := [p.name for p in _named(folder, _OTHER_WEIGHTS) if not _WEIGHTS.fullmatch(p.name)]:
         raise FileExistsError(
             f"{folder} holds another model ({some_of(others)}), which would lose its "
             f"{CONFIG_NAME}: write to another folder"
         )
-    if not weight_files(folder) and "model_type" not in config_in(folder):
+    if not (weight_files(folder) or holds_our_model(folder) or "model_type" in config_in(folder)):
         raise FileExistsError(
             f"{folder / CONFIG_NAME} is not a model's, and would be lost: write to another folder"
         )

@@ -45,7 +45,7 @@ def staged(folder: Path, keep_auxiliary: bool = False) -> Iterator[Path]:
     home.mkdir(parents=True, exist_ok=True)
     recover(home)
     if home == folder:
-        ownership.check_config_is_replaceable(folder)
+        read_whole(folder, lambda: ownership.check_config_is_replaceable(folder))
     for abandoned in _staging_folders(home, alive=False):
         shutil.rmtree(abandoned, ignore_errors=True)
     staging = _new_staging_path(home)

@@ -15,6 +15,8 @@ from bitlinear.cli.output import add_json_option
 from bitlinear.cli.writing import summarize, terminating_like_ctrl_c
 from bitlinear.swap import Report
 
+_SUMMARY_LINES = 20
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -42,10 +44,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     with terminating_like_ctrl_c():
         report = _pack(args)
-    summary = summarize(args, report)
+    summary = summarize(args, report).splitlines()
     if args.layers:
         print(report.table(), end="\n\n")
-    print(summary)
+    elif len(summary) > _SUMMARY_LINES:
+        summary[_SUMMARY_LINES - 3 : -2] = ["..."]
+    print(*summary, sep="\n")
     print("", *_next_steps(args, report), sep="\n", flush=True)
     for message in report.warnings:
         print(f"warning: {message}", file=sys.stderr)
