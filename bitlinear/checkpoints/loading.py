@@ -1,7 +1,6 @@
 """load and load_into."""
 
 import warnings
-from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -111,10 +110,7 @@ def load_into(
         raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
     place = _check_options(device, activations)
     checkpoint = open_checkpoint(folder)
-    # Where a checkpoint has the wrappers in its names, they stay.
-    names = {name for name, _ in model.named_modules(remove_duplicate=False)}
-    is_as_saved = bool(checkpoint.layers) and names >= checkpoint.layers.keys()
-    with nullcontext(model) if is_as_saved else without_wrappers(model) as inner:
+    with without_wrappers(model, [*checkpoint.layers, *checkpoint.tensors]) as inner:
         fill(inner, _match_packed(inner, checkpoint, CPU, None), place, activations)
     return model
 

@@ -77,15 +77,15 @@ def write_model(model: Any, folder: Path, dtype: torch.dtype | None = None) -> N
 def checked_state(model: nn.Module) -> tuple[dict[str, torch.Tensor], Manifest]:
     """What to store. Refuses a transformers model that would not load as it is now."""
     with without_wrappers(model) as inner:
-        if not is_transformers_model(inner):
-            return stored_state(inner, None)
         _undo_rescaling(inner)
-        rebuilt = _rebuilt(inner)
+        rebuilt = _rebuilt(inner) if is_transformers_model(inner) else None
         tensors, manifest = stored_state(inner, rebuilt)
+        checkpoint = native.read(
+            {}, manifest, {k: StoredTensor.holding(t) for k, t in tensors.items()}
+        )
         if rebuilt is not None:
-            held = {key: StoredTensor.holding(tensor) for key, tensor in tensors.items()}
             try:
-                match(rebuilt, native.read({}, manifest, held))
+                match(rebuilt, checkpoint)
                 _check_same_modules(inner, rebuilt)
             except ValueError as error:
                 raise ValueError(

@@ -16,7 +16,8 @@ _KINDS = {
     "html": ((".html", ".htm"), (b"<!doctype html",)),
     "plot": ((".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp", ".eps", ".ps"), (b"\x89png",)),
 }
-_INPUTS = ("source", "out", "packed", "model", "calibration", "text", "inputs", "data")
+# The inputs that are not parsed as paths, because they may be hub ids.
+_SOURCES = ("source", "packed", "model")
 
 
 def add_json_option(parser: argparse.ArgumentParser) -> None:
@@ -70,10 +71,9 @@ def write_text(path: Path, text: str) -> None:
 
 
 def _inputs(args: argparse.Namespace) -> Iterator[Path]:
-    for name in _INPUTS:
-        given = getattr(args, name, None)
+    for name, given in vars(args).items():
         for value in given if isinstance(given, list) else [given]:
-            if isinstance(value, str | Path):
+            if value and name not in _KINDS and (name in _SOURCES or isinstance(value, Path)):
                 yield Path(value).expanduser()
 
 

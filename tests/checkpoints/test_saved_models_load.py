@@ -1,6 +1,7 @@
 """Whatever saves without an error loads to the same output."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -230,3 +231,24 @@ def test_an_adapter_beside_the_weights_is_not_passed_over_in_silence(tmp_path):
     with pytest.warns(UserWarning, match="adapter.*not applied"):
         assert command("pack", tmp_path / "source", tmp_path / "out") == 0
     assert not (tmp_path / "out/adapter_config.json").exists()
+
+
+def test_wrappers_make_no_difference_to_the_names(tmp_path):
+    def build(wrap=lambda part: part):
+        parts = nn.Sequential(nn.Linear(8, 8)), nn.LayerNorm(8)
+        return randomised(wrap(nn.Sequential(parts[0], wrap(parts[1]))))
+
+    wrappers = [nn.DataParallel, partial(torch.compile, backend="eager")]
+    model = converted(build(wrappers[0]))
+    bitlinear.save(model, tmp_path / "new")
+    assert isinstance(model.module[1], nn.DataParallel)
+    expected = list(model.state_dict().values())
+    for other in (build(), *map(build, wrappers)):
+        state = bitlinear.load_into(other, tmp_path / "new").state_dict()
+        torch.testing.assert_close(list(state.values()), expected)
+
+    # The first release wrote the wrapper's name too.
+    bitlinear.save(nn.ModuleDict({"module": converted(build())}), tmp_path / "old")
+    assert isinstance(
+        bitlinear.load_into(nn.DataParallel(build()), tmp_path / "old").module[0][0], BitLinear
+    )

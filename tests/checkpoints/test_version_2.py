@@ -232,3 +232,20 @@ def test_embeddings_that_a_model_lacks_cannot_be_asked_for(tmp_path):
     bitlinear.save(converted(model), tmp_path)
     with pytest.raises(ValueError, match="no token embedding"):
         bitlinear.load(tmp_path, **INT8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("packing", [False, True])
+def test_rotated_experts_offloaded_from_a_gpu(tmp_path, packing):
+    model, options = experts("experts.gate_up_proj", "experts.down_proj"), {"rotate": True} | INT8
+    if not packing:
+        bitlinear.convert(model, **options)
+    model.save_pretrained(tmp_path)
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"], 0)
+    loaded = type(model).from_pretrained(
+        tmp_path,
+        device_map=places | {"model.layers.0": "cpu"},
+        quantization_config=bitlinear.BitLinearConfig(**options) if packing else None,
+    )
+    assert loaded.model.layers[0].mlp.experts.down_proj.codes.is_meta
+    assert distance(logits(loaded).cpu(), logits(model)) < (0.3 if packing else 1e-4)

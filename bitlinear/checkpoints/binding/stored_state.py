@@ -1,6 +1,6 @@
 """A model's tensors as our format stores them."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,33 +15,36 @@ from bitlinear.checkpoints.storage.manifest import QUANT_METHOD, TRANSFORM, Mani
 from bitlinear.offloading import offloading_hooks
 from bitlinear.packed_module import PackedModule
 from bitlinear.record import LayerRecord
-from bitlinear.swap.roles import is_transformers_model, unwrapped
+from bitlinear.swap.roles import unwrapped
 from bitlinear.text import some_of
 from bitlinear.transforms import InputTransform
 
 
 @contextmanager
-def without_wrappers(model: nn.Module) -> Iterator[nn.Module]:
-    """The model inside torch.compile or DataParallel.
+def without_wrappers(model: nn.Module, keys: Collection[str] = ()) -> Iterator[nn.Module]:
+    """The model, with it and its parts taken out of torch.compile and DataParallel for a while.
 
-    A transformers model is rebuilt from its config, so meanwhile its parts are unwrapped too.
+    A wrapper stays if it shows in one of `keys`, as it may in those that the first release wrote.
     """
-    model = unwrapped(model)
-    owners = list(model.modules()) if is_transformers_model(model) else []
-    wrapped = [
-        (owner, name, child)
-        for owner in owners
-        for name, child in owner._modules.items()
-        if child is not None and unwrapped(child) is not child
-    ]
+    swaps = []
+
+    def visit(module: nn.Module, prefix: str) -> nn.Module:
+        if unwrapped(module) is not module:
+            inside = "_orig_mod" if "_orig_mod" in module._modules else "module"
+            if not any(key.startswith(f"{prefix}{inside}.") for key in keys):
+                return visit(module.get_submodule(inside), prefix)
+        for name, child in list(module._modules.items()):
+            if child is not None and (inner := visit(child, f"{prefix}{name}.")) is not child:
+                module._modules[name] = inner
+                swaps.append((module, name, child, inner))
+        return module
+
     try:
-        for owner, name, child in wrapped:
-            owner._modules[name] = unwrapped(child)
-        yield model
+        yield visit(model, "")
     finally:
-        for owner, name, child in wrapped:
-            if owner._modules[name] is unwrapped(child):  # or a packed layer has taken its place
-                owner._modules[name] = child
+        for owner, name, wrapper, inner in swaps:
+            if owner._modules[name] is inner:  # or a packed layer has taken its place
+                owner._modules[name] = wrapper
 
 
 def packed_layers(model: nn.Module) -> dict[str, PackedModule]:

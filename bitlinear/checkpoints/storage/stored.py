@@ -39,7 +39,12 @@ class StoredTensor:
 
     @classmethod
     def holding(cls, tensor: torch.Tensor) -> Self:
-        return cls(tuple(tensor.shape), tensor.dtype, tensor.nbytes, lambda: tensor)
+        return cls(
+            tuple(tensor.shape),
+            tensor.dtype,
+            tensor.numel() * tensor.element_size(),
+            lambda: tensor,
+        )
 
     def read_as(self, dtype: torch.dtype, name: str, device: torch.device = CPU) -> torch.Tensor:
         """Where the file allows it, host memory holds one piece at a time."""
