@@ -77,6 +77,9 @@ class Engine:
             self._steps[key] = self.ops.capture(work)
         return self._steps[key]
 
+    def tries_step(self, key: tuple[bool, Hashable]) -> bool:
+        return self._captures and key not in self._steps
+
     def read(self, request: Request) -> Prologue:
         spare = self.batch - len(request.input_ids)
         prompts = F.pad(request.aligned("right")[0], (0, 0, 0, spare))

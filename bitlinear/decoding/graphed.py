@@ -68,6 +68,9 @@ class GraphedModel:
     def stepper(self, key: tuple[bool, Hashable], position: int) -> Callable[[], Any]:
         return (lambda: self.sample(self._step())) if key[0] else self._step
 
+    def tries_step(self, key: tuple[bool, Hashable]) -> bool:
+        return False
+
     def read(self, request: Request) -> torch.Tensor:
         spare = (0, 0, 0, self.batch - len(request.input_ids))
         prompts, mask = request.aligned("left")

@@ -31,6 +31,9 @@ class Stepper(Protocol):
         A trial may spoil the sampler, the recurrent state, and the KV cache at `position`.
         """
 
+    def tries_step(self, key: tuple[bool, Hashable]) -> bool:
+        """Whether `stepper` would run a trial."""
+
     def read(self, request: Request) -> Any:
         """Begin with the prompts."""
 
@@ -90,8 +93,9 @@ def _tokens(
     room = min(_FIRST_ROOM, count)
     engine.reserve(request.longest + room, request.positions)
     key = (process is None, _start(engine, request))
+    tries = count > 1 and engine.tries_step(key)
     step = engine.stepper(key, request.longest - 1) if count > 1 else None
-    if step is not None and engine.ops.steps_ahead:
+    if tries:
         _start(engine, request)  # again, after a trial step
 
     def choose(logits: torch.Tensor, index: int) -> None:
