@@ -184,7 +184,7 @@ def _is_successor(model: Any, folder: Path, tokenizer: Any) -> bool:
         raise FileExistsError(
             f"{folder} holds a checkpoint that bitlinear did not write: save to another folder"
         )
-    origin = getattr(model, "name_or_path", None)
+    origin = getattr(model, "name_or_path", None) or ""
     came_from_there = bool(origin) and Path(origin).resolve() == folder.resolve()
     return came_from_there or (is_same_kind and (tokenizer is None or not has_weights))
 

@@ -11,6 +11,7 @@ from checkpoint_fixtures import (
     edit_json,
     make_ternary,
     tiny_model,
+    tiny_tokenizer,
     write_bitnet,
     write_cortex,
     write_gguf,
@@ -238,3 +239,20 @@ def test_fuzzed_folders(tmp_path, format):
         config.write_text(json.dumps(mutate_json(fields, rng)))
         outcomes.add(read_everything(tmp_path))
     assert outcomes == {"read", "refused"}
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("config.json", {"vocab_size": "many"}, "vocab_size"),
+        ("tokenizer.json", {"model": 3}, "cannot load the tokenizer"),
+        ("generation_config.json", {"max_new_tokens": -1}, "max_new_tokens"),
+    ],
+)
+def test_generate_names_a_bad_setting_in_one_line(sharded, capsys, name, change, message):
+    tiny_tokenizer().save_pretrained(sharded)
+    edit_json(sharded / name, lambda content: content.update(change))
+    capsys.readouterr()
+    assert command("generate", sharded, "w3") == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

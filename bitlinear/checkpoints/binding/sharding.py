@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import nn
@@ -59,6 +59,8 @@ class Sharding:
 
     def _place(self, name: str, layouts: Layouts, prefer_inputs: bool = False) -> None:
         linear, stored = self._model.get_submodule(name), self._found.layers.get(name)
+        if stored is not None and stored.record.weights != "ternary":
+            raise ValueError(f"{name} is {stored.record.weights}, and only ternary layers split")
         shape = (linear.out_features, linear.in_features)
         group_size: GroupSize = "row" if stored is None else stored.record.group_size
         split = Split("outputs", shape, group_size, self._mesh.get_local_rank(), self._mesh.size())
@@ -106,7 +108,7 @@ class Sharding:
 def _read_share(layer: StoredLayer, split: Split, device: torch.device) -> PackedTensor:
     if layer.read_share is not None:
         return layer.read_share(split)
-    whole = layer.read(device)
+    whole = cast(PackedTensor, layer.read(device))
     return split._replace(group_size=whole.group_size).of(whole)
 
 

@@ -33,7 +33,7 @@ def tied_layers(model: nn.Module, layers: Container[str], stored: Container[str]
     for target, source in (getattr(model, "all_tied_weights_keys", None) or {}).items():
         declared[source].append(target)
     groups += [[source, *targets] for source, targets in declared.items()]
-    tied = {}
+    tied: dict[str, str] = {}
     for keys in groups:
         names = {key: key.removesuffix(".weight") for key in keys}
         source = next((name for name in names.values() if name in layers), None)

@@ -11,7 +11,15 @@ from bitlinear.checkpoints.storage.stored import same_matrix
 from bitlinear.experts import unstacked
 from bitlinear.fitting import DEFAULT_BASES, DEFAULT_GROUP_SIZE
 from bitlinear.int8 import Int8Tensor
-from bitlinear.swap import Candidate, PackedLayer, Recipe, Report, SkippedLayer, pack_layer
+from bitlinear.swap import (
+    Candidate,
+    LayerReport,
+    PackedLayer,
+    Recipe,
+    Report,
+    SkippedLayer,
+    pack_layer,
+)
 from bitlinear.swap.replace import install
 from bitlinear.swap.selection import FLOAT_EXPERTS
 from bitlinear.text import some_of
@@ -34,7 +42,7 @@ class PackOnLoad(Loading):
             for member in (first, *first.tied)
         }
         self.shapes = {member: member.shape for member, _ in self.waiting.values()}
-        self.reports: dict[Candidate, Any] = {}
+        self.reports: dict[Candidate, LayerReport] = {}
         self.tables: dict[Candidate, tuple[PackedLayer, str]] = {}
 
     def packs(self, key: str) -> bool:
@@ -55,7 +63,7 @@ class PackOnLoad(Loading):
     def convert(
         self, tensors: dict[str, Any], missing_keys: set[str], **context: Any
     ) -> dict[str, Any]:
-        results = {}
+        results: dict[str, Any] = {}
         for key, value in tensors.items():
             weight = value[0] if isinstance(value, list) else value
             packed = self._pack(key, weight, missing_keys) if self.packs(key) else None

@@ -68,4 +68,11 @@ def _from_plain_folder(folder: Path) -> Any:
         if is_known
         else {"config": PreTrainedConfig(tokenizer_class=config.get("tokenizer_class"))}
     )
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
+    except (ImportError, OSError):
+        raise
+    except Exception as error:
+        # A bad value, in the model's config too, shows up as whatever happens to trip on it.
+        reason = " ".join(str(error).split())
+        raise ValueError(f"cannot load the tokenizer ({type(error).__name__}: {reason})") from error
