@@ -176,22 +176,29 @@ struct AttentionStep {
     }
   }
 
+  // The first tile stands apart, since most warps have no other. It may lie past the context.
   DEVICE void walk_context() {
-    const Value* query = shared.heads[lesser(lane_row(), kHeads - 1)];
+    if constexpr (kAhead) add_tile<true>();
 #pragma unroll 1
-    for (; start <= position; start += stride()) {
-      const int last = position - start, next = start + stride();
-      if constexpr (!kAhead) load_keys(start);
-      if (last < kTilePositions) warp.insert_key(shared.heads[kHeads], last);
-      warp.score(query, operands.scaling * kLog2E, last);
-      if (kAhead && next <= position) load_keys(next);
-      if constexpr (!kAhead) load_values(start);
-      if (last < kTilePositions) warp.insert_value(shared.heads[kHeads + 1], last);
-      warp.add_values();
-      if (next > position) break;
-      if constexpr (kAhead) load_values(next);
-      prefetch_tile(next + stride());
-    }
+    while (start <= position) add_tile<false>();
+  }
+
+  template <bool kFirst>
+  DEVICE void add_tile() {
+    const int last = position - start, next = start + stride();
+    const bool has_new_token = u32(last) < kTilePositions;
+    if constexpr (!kAhead) load_keys(start);
+    if (has_new_token) warp.insert_key(shared.heads[kHeads], last);
+    const Value* query = shared.heads[lesser(lane_row(), kHeads - 1)];
+    warp.template score<kFirst>(query, operands.scaling * kLog2E, last);
+    if (kAhead && next <= position) load_keys(next);
+    if constexpr (!kAhead) load_values(start);
+    if (has_new_token) warp.insert_value(shared.heads[kHeads + 1], last);
+    warp.add_values();
+    start = next;
+    if (next > position) return;
+    if constexpr (kAhead) load_values(next);
+    prefetch_tile(next + stride());
   }
 
   DEVICE void send_to_owners() {

@@ -87,6 +87,7 @@ struct StepWarp {
   }
 
   // One step of the online softmax, over the tile's rows up to `last`. `query` is that of head g.
+  template <bool kFirst>
   DEVICE void score(const Value* query, float factor, int last) {
     float upper[2][4] = {}, lower[2][4] = {};
 #pragma unroll
@@ -110,9 +111,10 @@ struct StepWarp {
     }
     higher = lane_max<4>(higher);
     const float kept = fast_exp2(top - higher);
-    top = higher, weight *= kept;
+    top = higher, weight = kFirst ? 0.f : weight * kept;
 #pragma unroll
     for (float& share : shares) weight += share = fast_exp2(share - top);
+    if constexpr (kFirst) return;
     const float kept_of[2] = {__shfl_sync(~0u, kept, 4 * lane_column()),
                               __shfl_sync(~0u, kept, 4 * lane_column() + 4)};
 #pragma unroll

@@ -1,5 +1,5 @@
-// The gated delta rule for a prompt, first half: all that does not depend on the state, for every
-// chunk of 16 tokens at once. scan.cuh then carries the state through the chunks.
+// The gated delta rule for a prompt, first of three parts: all that does not depend on the matrix,
+// for every chunk of 16 tokens at once. scan.cuh then carries the matrix through the chunks.
 //
 // Within a chunk that starts from S, with g[i] the product of the decays up to token i, and q and k
 // of unit length, the changes u (one row a token) solve a triangular system:

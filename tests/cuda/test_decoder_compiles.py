@@ -28,7 +28,7 @@ def test_mixers_and_sampler_compile_without_spills_at_the_largest_heads(hardware
     CudaAttention(attention_spec("cpu", BFLOAT, 24, 4, 256, 64, True)[0], *common)
     CudaDeltaNet(delta_spec("cpu", BFLOAT, 16, 48, 128, 128)[0], *common)
     CudaSampler(None, gpu, sequences, 248320).choose(torch.zeros(1, 248320))
-    assert len(kernels) == 8
+    assert len(kernels) == 9
     for kernel in kernels:
         assert kernel.shared_bytes <= hardware.shared_bytes
         log = compiler.compile_source(kernel.source, compiler.architecture(hardware.capability)).log

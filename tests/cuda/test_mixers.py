@@ -95,7 +95,9 @@ def test_attention_across_chunks_tiles_and_splits(target, monkeypatch, dtype, sh
     check(target, dtype, *attention_spec(target.device, dtype, *shape), script)
 
 
-@pytest.mark.parametrize(("dtype", "shape"), [(BFLOAT, (2, 6, 32, 32)), (FLOAT, (1, 1, 32, 16, 3))])
+@pytest.mark.parametrize(
+    ("dtype", "shape"), [(BFLOAT, (2, 6, 32, 32)), (FLOAT, (1, 1, 16, 128, 3))]
+)
 def test_delta_rule_across_chunks_and_steps(target, dtype, shape):
     script = [[35, 1], "step", "step", [2, 0], [1, 16], "step", "again", [1, 3], "step"]
     check(target, dtype, *delta_spec(target.device, dtype, *shape), script)

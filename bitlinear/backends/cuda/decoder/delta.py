@@ -81,8 +81,12 @@ class DeltaScan(_Delta):
     stages: int
 
     def shared_bytes(self) -> int:
-        stage = self.key_chunk_bytes + self.value_chunk_bytes + self.tile_bytes(self.value_size)
-        return self.stages * stage + 2 * padded_tile_bytes(torch.float32, _CHUNK, self.value_size)
+        return self.stages * (self.key_chunk_bytes + self.value_chunk_bytes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNorm(_Delta):
+    header: ClassVar[str] = "delta/norm"
 
 
 def has_kernels(spec: DeltaNet) -> bool:
@@ -92,7 +96,7 @@ def has_kernels(spec: DeltaNet) -> bool:
 
 def variants(
     spec: DeltaNet, dtype: torch.dtype, batch: int, hardware: Hardware
-) -> tuple[DeltaStep, DeltaChunks, DeltaScan]:
+) -> tuple[DeltaStep, DeltaChunks, DeltaScan, DeltaNorm]:
     shape: dict[str, Any] = {
         "value": dtype,
         "key_heads": spec.key_heads,
@@ -107,12 +111,17 @@ def variants(
     }
     # One SM takes microseconds to read and write a whole matrix, so idle ones help.
     blocks = max(2 * hardware.num_sms // (batch * spec.value_heads), 1)
-    most = min(spec.key_size // 8, 4) if hardware.capability >= (9, 0) else 1
+    most = min(spec.key_size // 4, spec.value_size // 4, 8) if hardware.capability >= (9, 0) else 1
     cluster_size = min(1 << blocks.bit_length() - 1, most)
+    step_threads = max(spec.value_size, 32) if cluster_size > 1 else 2 * spec.value_size
     return (
-        DeltaStep(**shape, threads=2 * spec.value_size, cluster_size=cluster_size),
+        DeltaStep(**shape, threads=step_threads, cluster_size=cluster_size),
         DeltaChunks(**shape, threads=128),
-        DeltaScan(**shape, threads=2 * spec.value_size, stages=2 if dtype.itemsize == 4 else 4),
+        # A warp for each of an SM's four schedulers.
+        DeltaScan(
+            **shape, threads=min(2 * spec.value_size, 128), stages=3 if dtype.itemsize == 4 else 4
+        ),
+        DeltaNorm(**shape, threads=256),
     )
 
 
@@ -126,11 +135,12 @@ class CudaDeltaNet:
         memory: MixerMemory,
     ) -> None:
         self.spec, self.batch = spec, len(sequences.positions)
-        step, chunks, scan = variants(spec, dtype, self.batch, gpu.hardware)
-        self._step_blocks = self.batch * spec.value_heads * step.cluster_size
-        self._step, self._chunks, self._scan = (
-            gpu.load(variant.kernel()) for variant in (step, chunks, scan)
+        step, chunks, scan, norm = variants(spec, dtype, self.batch, gpu.hardware)
+        self._step, self._chunks, self._scan, self._norm = (
+            gpu.load(variant.kernel()) for variant in (step, chunks, scan, norm)
         )
+        self._step_blocks = self.batch * spec.value_heads * step.cluster_size
+        self._scan_blocks = self.batch * spec.value_heads * 2 * spec.value_size // scan.threads
         self._state_shape = (self.batch, spec.value_heads, step.state_floats)
         self._scratch_bytes = chunks.scratch_bytes()
         self._record = next(memory.records)  # struct DeltaRecord
@@ -150,7 +160,8 @@ class CudaDeltaNet:
         scratch = out.new_empty(blocks * self._scratch_bytes, dtype=torch.uint8)
         operands = self._operands(inputs, out, *chunk, scratch)
         self._chunks(blocks, *operands)
-        self._scan(self.batch * self.spec.value_heads, *operands)
+        self._scan(self._scan_blocks, *operands)
+        self._norm(len(out), *operands)
         return out
 
     def step(self, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
