@@ -14,6 +14,7 @@ from bitlinear.training.ranks import Ranks
 
 _MOST_HELD_OUT = 8
 _TRAINED_PER_HELD_OUT = 16
+_MOST_SWAPPED = 0.4
 _TRIAL_TOKENS = 8
 _SHORTEST_SAMPLE = 32
 
@@ -41,7 +42,10 @@ class _Pool(NamedTuple):
 class Samples:
     """A step's batch depends only on its number, so a resumed run goes on where it stopped."""
 
-    def __init__(self, batches: list[Batch], batch_axis_first: bool, seed: int) -> None:
+    def __init__(
+        self, batches: list[Batch], batch_axis_first: bool, seed: int, vocabulary: int = 0
+    ) -> None:
+        """With a `vocabulary`, each step swaps some of its tokens for random ones."""
         alike: dict[object, list[Batch]] = defaultdict(list)
         if batch_axis_first:
             batches = [*map(with_batch_axis, batches)]
@@ -54,7 +58,7 @@ class Samples:
             else _Pool(whole := joined(group), len(values_of(whole)[0]), True)
             for key, group in alike.items()
         ]
-        self._seed = seed
+        self._seed, self._vocabulary = seed, vocabulary
         self.test, self.held_out = self._hold_out()
 
     @property
@@ -65,14 +69,18 @@ class Samples:
         """This rank's share of about `tokens` tokens, and how many all the shares have."""
         draw = random.Random(f"{self._seed} {step}")
         weights = [pool.samples * pool.tokens_per_sample for pool in self._pools]
-        first, *others = draw.choices(self._pools, weights, k=ranks.count)
-        draw.seed(f"{self._seed} {step} rows")
-        pool = [first, *others][ranks.index] if not first.divisible else first
-        wanted = min(tokens // pool.tokens_per_sample, pool.samples)
-        share = max(wanted // ranks.count, 1)
-        rows = draw.sample(range(pool.samples), min(share * ranks.count, pool.samples))
-        own = (rows * ranks.count)[ranks.index :: ranks.count][:share]
-        return pool.take(own), share * ranks.count * pool.tokens_per_sample
+        (pool,) = draw.choices(self._pools, weights)
+        share = max(min(tokens // pool.tokens_per_sample, pool.samples) // ranks.count, 1)
+        count = share * ranks.count
+        if not pool.divisible:
+            own = [pool, *draw.choices(self._pools, weights, k=ranks.count - 1)][ranks.index]
+            return own.take([step % own.samples]), count * pool.tokens_per_sample
+        rows = draw.sample(range(pool.samples), min(count, pool.samples)) * ranks.count
+        whole = pool.take(rows[:count])
+        if self._vocabulary:
+            _swap_some_tokens(whole, self._vocabulary, draw.getrandbits(62))
+        own_rows = [*range(ranks.index, count, ranks.count)]
+        return pool._replace(batch=whole).take(own_rows), count * pool.tokens_per_sample
 
     def _hold_out(self) -> tuple[Batch, bool]:
         """A few samples to measure on. With little data, they are trained on too."""
@@ -85,11 +93,24 @@ class Samples:
         return pool.take([*range(min(pool.samples, _MOST_HELD_OUT))]), False
 
 
+def _swap_some_tokens(batch: Batch, vocabulary: int, seed: int) -> None:
+    """The teacher labels any input, so this teaches the words that a small text lacks."""
+    ids = batch.kwargs.get("input_ids", batch.args[0] if batch.args else None)
+    if ids is None or ids.is_floating_point() or ids.dim() != 2:
+        return
+    generator = torch.Generator().manual_seed(seed)
+    inner = ids[:, 1:-1]  # the ends are special tokens
+    shares = _MOST_SWAPPED * torch.rand(len(ids), 1, generator=generator).square()
+    swapped = (torch.rand(inner.shape, generator=generator) < shares).to(ids.device)
+    inner[swapped] = torch.randint(vocabulary, inner.shape, generator=generator).to(ids)[swapped]
+
+
 def own_text(
     teacher: Any, seconds: float, rows: int, seed: int, ranks: Ranks, shown: bool
 ) -> list[torch.Tensor]:
     """Rounds of `rows` samples from each rank, for about `seconds`. One round if that is 0."""
-    device, rounds = teacher.device, []
+    device = teacher.device
+    rounds: list[torch.Tensor] = []
     start = synchronized_clock(device)
     length = context_length(teacher, WINDOW)
     if seconds and device.type == "cpu":  # where one round of whole windows may be too long
@@ -99,7 +120,11 @@ def own_text(
     seeds = random.Random(f"{seed} {ranks.index}")
     with tqdm(desc="Sampling", unit="token", unit_scale=True, disable=not shown) as bar:
         while True:
-            rounds.append(sample_tokens(teacher, rows, length, seeds.getrandbits(62), rows))
+            # After the first round a row is two texts, since half the KV cache is twice as fast.
+            parts = 2 if rounds and length == WINDOW else 1
+            count = parts * rows
+            ids = sample_tokens(teacher, count, length // parts, seeds.getrandbits(62), count)
+            rounds.append(ids.reshape(rows, length))
             bar.update(rows * length * ranks.count)
             # Stop where another round would end further from the aim than this one.
             if (synchronized_clock(device) - start) * (1 + 0.5 / len(rounds)) > seconds:

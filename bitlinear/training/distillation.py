@@ -80,7 +80,7 @@ def distill(
     place = _training_device(model, device)
     ranks = Ranks(place)
     shown = progress and ranks.index == 0
-    samples = Samples(batches, is_transformers_model(model), seed) if batches else None
+    samples = _given_samples(model, batches, seed) if batches else None
     longest = samples.longest if samples else context_length(model, WINDOW)
     room = plan_memory(model, layers, place, longest, ranks)
 
@@ -126,6 +126,14 @@ def distill(
     tables = convert(model, skip=skip, embeddings=embeddings).embeddings if embeddings else []
     report = DistillReport.of(model, reports, selection.skipped, embeddings=tables)
     return replace(report, history=done.history, held_out=samples.held_out)
+
+
+def _given_samples(model: Any, batches: list[Batch], seed: int) -> Samples:
+    if not is_transformers_model(model):
+        return Samples(batches, False, seed)
+    is_text_encoder = model.main_input_name == "input_ids" and not model.can_generate()
+    vocabulary = getattr(model.config, "vocab_size", 0) if is_text_encoder else 0
+    return Samples(batches, True, seed, vocabulary)
 
 
 def _check_options(

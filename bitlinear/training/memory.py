@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from bitlinear.swap import Candidate
+from bitlinear.swap.calibrate.sampling import WINDOW
 from bitlinear.training.ranks import Ranks
 
 # The teacher, and the student's float32 value, gradient, two moments and rounded copy.
@@ -65,4 +66,4 @@ def _sampling_bytes(model: Any, width: int) -> float:
     size = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 1) // heads
     cached = getattr(config, "num_hidden_layers", 1) * size
     cached *= getattr(config, "num_key_value_heads", None) or heads
-    return 3 * width * cached + _BYTES_PER_LOGIT * _classes(model) / 256
+    return 3 * width * cached + _BYTES_PER_LOGIT * _classes(model) / (WINDOW // 2)

@@ -82,3 +82,26 @@ def packed_model(case):
                 layer.input_transform = bitlinear.Hadamard(width, block_size, signs[:width])
         model.tie_weights()
     return model
+
+
+def bytes_held(model):
+    tensors = [*model.parameters(), *(b for n, b in model.named_buffers() if "rotary" not in n)]
+    return sum(
+        {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()
+    )
+
+
+def layer_outputs(model, inputs):
+    """On each rank: the outputs of the first block's layers, whole, given whole inputs."""
+    from vllm.distributed import tensor_model_parallel_all_gather as gathered
+
+    outputs = {}
+    for name, x in inputs.items():
+        layer = model.model.layers[0].get_submodule(name)
+        by_rows = hasattr(layer, "reduce_results")
+        y = layer(x.chunk(layer.tp_size, dim=-1)[layer.tp_rank].contiguous() if by_rows else x)
+        y = y[0] if layer.return_bias else y
+        parts = y.split(layer.output_partition_sizes, dim=-1)
+        y = y if by_rows else torch.cat([gathered(part.contiguous()) for part in parts], dim=-1)
+        outputs[name] = y.tolist()
+    return outputs

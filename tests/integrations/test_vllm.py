@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from bitlinear.cli import main
 vllm = pytest.importorskip("vllm")
 
 from checkpoint_fixtures import write_bitnet  # noqa: E402
-from served_models import CASES, float_model, packed_model  # noqa: E402
+from served_models import CASES, bytes_held, float_model, layer_outputs, packed_model  # noqa: E402
 from servers import client_of, free_port  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*ruin")
@@ -71,6 +72,8 @@ def saved(case, folder):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("case", EXACT_CASES)
 def test_log_probabilities_are_ours(case, ranks, tmp_path):
+    if case == "delta net":
+        pytest.importorskip("torchvision", reason="vLLM's Qwen3.5 imports it")
     model = saved(case, tmp_path)
     with engine(tmp_path, ranks) as llm:
         assert largest_difference(llm, model) < 1e-4
@@ -82,39 +85,11 @@ def test_compiled(tmp_path):
         assert largest_difference(llm, model) < 1e-4
 
 
-def bytes_held(model):
-    tensors = [*model.parameters(), *(b for n, b in model.named_buffers() if "rotary" not in n)]
-    return sum(
-        {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()
-    )
-
-
 def test_weights_stay_packed_and_tied(tmp_path):
     saved("rotated", tmp_path)
     with engine(tmp_path) as llm:
         (held,) = llm.apply_model(bytes_held)
     assert held < 1.05 * (tmp_path / "model.safetensors").stat().st_size
-
-
-def layer_outputs(inputs):
-    """A function for each rank: the first block's outputs, whole, given whole inputs."""
-
-    def run(model):
-        from vllm.distributed import tensor_model_parallel_all_gather as gathered
-
-        block = model.model.layers[0]
-        outputs = {}
-        for name, values in inputs.items():
-            layer, x = block.get_submodule(name), torch.tensor(values)
-            if hasattr(layer, "reduce_results"):
-                y = layer(x.chunk(layer.tp_size, dim=-1)[layer.tp_rank].contiguous())[0]
-            else:
-                parts = layer(x)[0].split(layer.output_partition_sizes, dim=-1)
-                y = torch.cat([gathered(part.contiguous()) for part in parts], dim=-1)
-            outputs[name] = y.tolist()
-        return outputs
-
-    return run
 
 
 def assert_layers_match(llm, model):
@@ -129,7 +104,7 @@ def assert_layers_match(llm, model):
     inputs = {name: torch.randn(5, layers[0].in_features) for name, layers in ours.items()}
     for x in inputs.values():
         x[:, 0] *= 20  # each rank's own largest value is then far from the row's
-    for outputs in llm.apply_model(layer_outputs({k: x.tolist() for k, x in inputs.items()})):
+    for outputs in llm.apply_model(partial(layer_outputs, inputs=inputs)):
         for name, layers in ours.items():
             wanted = torch.cat([layer(inputs[name]) for layer in layers], dim=-1)
             assert (torch.tensor(outputs[name]) - wanted).abs().max() < 1e-4, name
