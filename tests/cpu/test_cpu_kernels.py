@@ -165,4 +165,4 @@ def test_a_forced_instruction_set_is_all_that_the_code_uses(isa):
     assert ("%zmm" in assembly) == isa.name.startswith("avx512")
     assert ("sdot" in assembly) == (isa.name == "neon-dotprod")
     assert ("%ymm" in assembly or "%zmm" in assembly) == isa.name.startswith("avx")
-    assert ("vpdpbusd" in assembly) == isa.name.endswith(("vnni", "bf16"))
+    assert ("vpdpbusd" in assembly) == isa.name.endswith(("vnni", "bf16", "gfni"))

@@ -116,13 +116,17 @@ def test_int8_and_dense_matrices(isa, guard, kind):
 
 @pytest.mark.parametrize(("block", "gate"), [(4, "relu2"), (512, "silu")])
 def test_gate_norm_and_rotation_before_a_sum_into_the_residual(isa, block, gate):
+    """Without a norm, as for SiLU here, several tasks share a row."""
     case, signs = random_case(256, 1024, 1, 256), random_signs(1024)
     rotation, matrix = Rotation(block, signs.to(torch.int8)), rotation_matrix(signs, block)
     x, up, residual = 8 * case.input(2), case.input(2), torch.randn(2, 256)
-    norm = Norm(torch.rand(1024).to(BFLOAT), 0.1, offset=1.0)
+    norm = Norm(torch.rand(1024).to(BFLOAT), 0.1, offset=1.0) if gate == "relu2" else None
     wide = x.double()
     wide = (wide * wide.sigmoid() if gate == "silu" else wide.relu() ** 2) * up
-    wide = wide * (wide.square().mean(1, keepdim=True) + 0.1).rsqrt() * (norm.weight.double() + 1)
+    if norm:
+        wide = (
+            wide * (wide.square().mean(1, keepdim=True) + 0.1).rsqrt() * (norm.weight.double() + 1)
+        )
     expected, ops = residual + case.expected(wide @ matrix.T), ops_for(FLOAT)
     ops.add_to(residual, Linear(case.packed, transform=rotation), Prologue(x, norm, up, gate))
     assert relative_error(residual, expected) < 2e-6

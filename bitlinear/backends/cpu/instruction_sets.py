@@ -30,6 +30,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 
 # Fastest first. The portable one names no instruction, and is shaped for ARM's NEON.
 INSTRUCTION_SETS = (
+    InstructionSet("avx512-gfni", 16, 32, (*_AVX512, "avx512vnni", "avx512bf16", "gfni")),
     InstructionSet("avx512-bf16", 16, 32, (*_AVX512, "avx512vnni", "avx512bf16")),
     InstructionSet("avx512-vnni", 16, 32, (*_AVX512, "avx512vnni")),
     InstructionSet("avx512", 16, 32, _AVX512),

@@ -106,9 +106,10 @@ class Launcher:
         out = self.buffers.take(count, quantizer.row_bytes // 4 if quantizer else width)
         block, signs = (rotation.block_size, rotation.signs) if rotation else (0, None)
         first, second = [*(norm.weight for norm in norms), None, None][:2]
+        kernel = rows.Prepare(width, gate, tuple(map(rows.RmsNorm.of, norms)), block, quantizer)
         self.program.add(
-            rows.Prepare(width, gate, tuple(map(rows.RmsNorm.of, norms)), block, quantizer),
-            count,
+            kernel,
+            count * width // kernel.task_width,
             rows.row_scratch_bytes(width),
             work=(count - 1) * width,
             barrier=barrier,

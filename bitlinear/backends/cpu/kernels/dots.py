@@ -148,13 +148,19 @@ class DigitDots(_TernaryDots):
         e.store(target + self.digits * self.chunk, sums * -1)
 
     def _unpack(self, e: Emitter, codes: Value) -> Iterator[Value]:
-        if "avx2" not in e.isa.features:
+        if "gfni" in e.isa.features:
+            # `1 - t` is affine in the code's bits: its high bit, and 1 plus the sum of both.
+            name, one = "llvm.x86.vgf2p8affineqb.512", e.constant(I8, 1)
+            for shift in (0, 2, 4, 6):
+                matrix = codes.like([0, 0, 0, 0, 0, 0, 2 << shift, 3 << shift] * 8)
+                yield e.call(name, codes.type, codes, matrix, one)
+        elif "avx2" in e.isa.features:
+            for shift in (0, 4):
+                nibbles = (codes.bitcast(I16) >> shift).bitcast(I8) & 0x0F
+                yield from _trits_of(e, nibbles, (1, 0, 2, 1))
+        else:
             words = integers.one_minus_trits(codes.bitcast(I32))
             yield from (words >> shift & 0x03030303 for shift in (0, 2, 4, 6))
-            return
-        for shift in (0, 4):
-            nibbles = (codes.bitcast(I16) >> shift).bitcast(I8) & 0x0F
-            yield from _trits_of(e, nibbles, (1, 0, 2, 1))
 
 
 @dataclass(frozen=True)

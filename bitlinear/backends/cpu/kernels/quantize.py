@@ -68,12 +68,16 @@ class Quantizer:
     def row_bytes(self) -> int:
         return self.terms * self.term_bytes
 
-    def emit(self, e: Emitter, row: Value, target: Value) -> None:
-        """`row` is float32 with zeros up to a whole chunk, and is overwritten."""
+    def emit(self, e: Emitter, row: Value, target: Value, start: Value, count: int) -> None:
+        """Quantize `count` values from `start`, which is the whole row for int8.
+
+        `row` is float32 with zeros up to a whole chunk, and is overwritten.
+        """
+        first = start // self.chunk
         row_factor = self._int8_factor(e, row) if self.int8 else None
         for term in e.range(0, self.terms):
             values = target + term * self.term_bytes
-            for chunk in e.range(0, self.chunks):
+            for chunk in e.range(first, first + ceil_div(count, self.chunk)):
                 spans = self._spans(e, row, values + self.values_bytes, chunk, row_factor)
                 self._store(e, values + chunk * self.chunk_bytes, joined(list(spans)))
 

@@ -1,4 +1,4 @@
-"""Kernels whose task is one row of activations: the work before a GEMM, rotation and lookup."""
+"""Kernels on rows of activations: the work before a GEMM, rotation and lookup."""
 
 import math
 from collections.abc import Iterator
@@ -22,11 +22,11 @@ from bitlinear.backends.cpu.kernels.matrices import MATRIX_ARGUMENTS, Layout
 from bitlinear.backends.cpu.kernels.quantize import Quantizer
 from bitlinear.backends.decoder import Gate, Norm
 
-_PADDING = 256  # the longest chunk of a quantizer
+_LONGEST_CHUNK = 256  # of any quantizer
 
 
 def row_scratch_bytes(width: int) -> int:
-    return (width + _PADDING) * 4
+    return (width + _LONGEST_CHUNK) * 4
 
 
 @dataclass(frozen=True)
@@ -121,24 +121,32 @@ class Prepare:
     rotation_block: int  # 0 for none
     quantizer: Quantizer | None  # without one, the output is float32
 
+    @property
+    def task_width(self) -> int:
+        """Unless a step needs the whole row, threads share it, each where it has just written."""
+        part = max(_LONGEST_CHUNK, self.rotation_block)
+        whole = self.norms or self.width % part or (self.quantizer and self.quantizer.int8)
+        return self.width if whole else part
+
     def emit(self, e: Emitter, job: Record, scratch: Value, task: Value) -> None:
-        width, quantizer = self.width, self.quantizer
-        row = scratch if quantizer else job.out + task * width * 4
+        width, quantizer, parts = self.task_width, self.quantizer, self.width // self.task_width
+        row, start = task // parts, task % parts * width
+        part = scratch if quantizer else job.out + task * width * 4
         for index, lanes in e.runs(width):
-            values = floats.load(e, job.x, task * job.stride + index, lanes)
+            values = floats.load(e, job.x, row * job.stride + start + index, lanes)
             if self.gate:
                 positive = (values < 0.0).select(values.like(0.0), values)
                 values = silu(e, values) if self.gate == "silu" else positive * positive
-                values *= floats.load(e, job.up, task * job.stride + index, lanes)
-            floats.store(e, row, index, values)
+                values *= floats.load(e, job.up, row * job.stride + start + index, lanes)
+            floats.store(e, part, index, values)
         for norm, weight in zip(self.norms, (job.first_norm, job.second_norm), strict=False):
-            norm.apply(e, row, row, width, weight)
+            norm.apply(e, part, part, width, weight)
         if self.rotation_block:
-            rotate(e, row, width, self.rotation_block, job.signs, inverse=False)
+            rotate(e, part, width, self.rotation_block, job.signs + start, inverse=False)
         if quantizer:
             if padding := -width % quantizer.chunk:
-                floats.store(e, row, width, e.constant(Vector(F32, padding), 0.0))
-            quantizer.emit(e, row, job.out + task * quantizer.row_bytes)
+                floats.store(e, part, width, e.constant(Vector(F32, padding), 0.0))
+            quantizer.emit(e, part - start * 4, job.out + row * quantizer.row_bytes, start, width)
 
 
 @dataclass(frozen=True)
