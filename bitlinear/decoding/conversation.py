@@ -57,7 +57,7 @@ class Conversation:
         thinking: bool | None = None,
     ) -> None:
         self.model, self.tokenizer, self.thinking = model, tokenizer, thinking
-        self.settings = {"eos_token_id": end_tokens(model, tokenizer)}
+        self.settings: dict[str, Any] = {"eos_token_id": end_tokens(model, tokenizer)}
         self.settings |= recommended_sampling(model, thinking) | settings
         self.opening = opening(system)
         self.messages = list(self.opening)

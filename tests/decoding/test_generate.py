@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from tiny_decoders import make_engine, tiny_model, tiny_tokenizer
 
 import bitlinear
@@ -20,6 +22,7 @@ from bitlinear.backends.decoder import Sampling, Sequences, Unsupported
 from bitlinear.backends.torch_decoder import TorchOps
 from bitlinear.cli import main
 from bitlinear.decoding import SlowGenerationWarning, description, engine, inspection, loop
+from bitlinear.decoding.processors import as_sampling
 from bitlinear.decoding.request import Request
 from bitlinear.decoding.runner import runner_of
 
@@ -123,6 +126,36 @@ def test_samples_follow_transformers_distribution(device, settings):
         shares += tokens.bincount(minlength=12) / 100_000
     torch.testing.assert_close(shares, scores.softmax(-1)[0], atol=6e-3, rtol=0)
     assert not shares[scores[0].isinf()].any()
+
+
+@given(
+    penalty=st.sampled_from([0.7, 1.0, 1.3]),
+    temperature=st.floats(0.2, 3),
+    top_k=st.integers(1, 60),
+    top_p=st.floats(0.05, 1),
+    min_p=st.floats(0, 0.5),
+    seed=st.integers(0, 1000),
+)
+def test_processors_become_settings_with_their_distribution(
+    penalty, temperature, top_k, top_p, min_p, seed
+):
+    torch.manual_seed(seed)
+    ids, logits = torch.randint(50, (3, 9)), torch.randn(3, 50) * 3
+    theirs = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(penalty),
+            transformers.NoBadWordsLogitsProcessor([[3], [4]]),
+            transformers.MinNewTokensLengthLogitsProcessor(9, 1, [7]),
+            transformers.TemperatureLogitsWarper(temperature),
+            transformers.TopKLogitsWarper(top_k),
+            transformers.TopPLogitsWarper(top_p),
+            transformers.MinPLogitsWarper(min_p),
+        ]
+    )
+    sampler = TorchOps(ids.device, logits.dtype).sampler(Sequences(ids[:, 0], ids[:, 1]), 50)
+    sampler.start(*as_sampling(theirs, Sampling(1.0), ids, 50), 1)
+    torch.testing.assert_close(sampler.scores(logits).softmax(1), theirs(ids, logits).softmax(1))
+    assert as_sampling(theirs[::-1], Sampling(1.0), ids, 50) is None
 
 
 @pytest.mark.parametrize(
