@@ -129,7 +129,7 @@ class CudaAttention:
         memory: MixerMemory,
     ) -> None:
         self.spec, self.positions, self.batch = spec, sequences.positions, len(sequences.positions)
-        shape = {
+        shape: dict[str, Any] = {
             "value": dtype,
             "heads": spec.heads,
             "kv_heads": spec.kv_heads,
