@@ -19,6 +19,8 @@ from bitlinear.crosscheck import Check
 from bitlinear.swap import DenseTensor, LayerReport, Report, SkippedLayer
 
 PINNED = Path(__file__).with_name("interface.txt")
+# What the package's own parts call to build a report, and to save or tie a layer.
+INTERNAL = {"of", "kind", "record", "tie_to"}
 
 
 def signature(function):
@@ -32,8 +34,7 @@ def members(cls):
     fields = [f.name for f in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     ours = [base for base in cls.__mro__ if base.__module__.startswith("bitlinear.")]
     for name in sorted({*(name for base in ours for name in vars(base)), *fields}):
-        # `of` builds a report, which only the package does.
-        if not name.startswith("_") and name != "of":
+        if not name.startswith("_") and name not in INTERNAL:
             member = getattr(cls, name, None)
             yield f"{cls.__name__}.{name}{signature(member) if callable(member) else ''}"
 
@@ -109,6 +110,16 @@ def test_the_released_interface_holds():
     current = {name_of(line): line for line in interface()}
     for released in PINNED.read_text().splitlines():
         assert honours(current[name_of(released)], released), released
+
+
+def test_the_reference_has_every_name_as_it_is():
+    pytest.importorskip("transformers")
+    reference = (PINNED.parents[2] / "docs/api.md").read_text("utf-8")
+    names = [line.split(" has ")[0] for line in python_interface()]
+    names += [" ".join(line.split()[:2]) for line in command_interface()]
+    assert [
+        name for name in (*names, *environment_interface()) if f"`{name}`" not in reference
+    ] == []
 
 
 @pytest.mark.parametrize(
