@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from bitlinear.architectures import DELTA_NET
 from bitlinear.benchmark import workloads
 from bitlinear.checkpoints.storage.extras import require
 from bitlinear.packing import PackedTensor, scales_shape
@@ -43,7 +44,7 @@ def packed_model(source: str, layer_format: workloads.LayerFormat, device: torch
 
     modules: dict[Candidate, nn.Module] = {}
     with device:
-        for candidate in (*selection.layers, *selection.experts, *selection.embeddings):
+        for candidate in (*_published(selection.layers), *selection.experts, *selection.embeddings):
             packed = _random_matrix(layer_format, candidate.shape)
             _give_bias_memory(candidate.module)
             first = modules[candidate] = module(candidate, packed)
@@ -57,8 +58,15 @@ def model_of(source: str, make_layer: Callable[[int, int], nn.Module], device: t
     """With `make_layer(out, in)` for each of the decoder's linear layers."""
     model = _skeleton(source)
     with device:
-        modules = {layer: make_layer(*layer.shape) for layer in select_layers(model).layers}
+        modules = {
+            layer: make_layer(*layer.shape) for layer in _published(select_layers(model).layers)
+        }
     return _filled(model, modules, device, tie=True)
+
+
+def _published(layers: list[Candidate]) -> list[Candidate]:
+    """Ternary models keep the delta rule's two small gates in floats."""
+    return [layer for layer in layers if not layer.name.endswith(DELTA_NET.inputs[2:])]
 
 
 def _skeleton(source: str) -> Any:

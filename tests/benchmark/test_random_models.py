@@ -22,7 +22,10 @@ def test_presets_have_the_published_sizes(name, billions):
 
 @pytest.mark.parametrize(
     ("name", "floats"),
-    [("bonsai2-2b", {"conv1d"}), ("experts", {"embed_tokens", "lm_head", "gate"})],
+    [
+        ("bonsai2-2b", {"conv1d", "in_proj_a", "in_proj_b"}),
+        ("experts", {"embed_tokens", "lm_head", "gate"}),
+    ],
 )
 def test_a_model_is_packed_as_its_preset_says(tmp_path, name, floats):
     config = json.loads((workloads.presets()[name] / "config.json").read_text())
