@@ -106,8 +106,8 @@ struct StreamGemv {
 
     if (C::kSideRows > 0 && threadIdx.x >= C::kThreads - C::kSideRows) store_side();
     if (4 * warp >= strips.count) return;
-    const FeatureTerms last = terms.times(token.gain());
-    float result = has_row ? (row_sum() * last.factor + last.bias) * factor : 0.f;
+    const FeatureTerms last = terms.times(1.f);
+    float result = has_row ? (row_sum() * token.gain() * last.factor + last.bias) * factor : 0.f;
     if constexpr (C::kGated) result = gated<C::kGate>(result, __shfl_xor_sync(~0u, result, 8));
     if (has_row && !(C::kGated && threadIdx.x & 8))
       store_output(out, C::kAccumulate ? before + result : result);

@@ -145,12 +145,12 @@ struct StreamToken {
     for (int i = 0; i < 2 * C::kDigits; i++)
       at<Words>(&planes[i / 2][i % 2 * 4]) =
           at<Words>(&shared.planes[warp_k][i / 2][plane][lane % 4 * 8 + (i + plane) % 2 * 4]);
-    return shared.units[warp_k];
+    return C::kInt8 ? 1.f : shared.units[warp_k];  // whole numbers add up exactly
   }
 
   // These two come after a block barrier that follows the last pass.
   DEVICE float norm_gain() const { return C::kNorm ? shared.norm.gain(C::kIn, operands.eps) : 1.f; }
-  DEVICE float gain() const { return C::kInt8 ? 1.f : common_factor(); }
+  DEVICE float gain() const { return C::kInt8 ? shared.units[0] : common_factor(); }
 
  private:
   DEVICE float common_factor() const {

@@ -72,7 +72,7 @@ def test_their_kernels_compile(hardware):
     head.logits(torch.zeros(16, 2560, dtype=torch.bfloat16), Screen(torch.ones(())))
     for name in (
         *("stream_gemv", "row_pass", "lookup", "int8_gemv"),
-        *("grouped_gemv", "experts_choose", "experts_combine"),
+        *("gemv_narrow", "grouped_gemv", "experts_choose", "experts_combine"),
         *("copy_head", "bound_logits", "exact_logits"),
     ):
         arch = compiler.architecture(hardware.capability)

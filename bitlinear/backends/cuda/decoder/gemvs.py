@@ -12,6 +12,7 @@ from bitlinear.backends.cuda import products
 from bitlinear.backends.cuda.decoder.operands import (
     GATES,
     format_of,
+    is_narrow,
     norm_terms,
     shared_launch,
     tensors_of,
@@ -23,8 +24,6 @@ from bitlinear.backends.cuda.planner import tiling
 from bitlinear.backends.cuda.products import address
 from bitlinear.backends.cuda.variants import Gemv
 from bitlinear.backends.decoder import Gate, Linear, Norm, Prologue, Rotation
-
-_MOST_SIDE_FEATURES = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +96,7 @@ class Gemvs:
         for layer, out in zip(layers, outs, strict=True):
             if format_of(layer, self.dtype) == problem and layer.transform is rotation:
                 targets.append(stream.Target(*tensors_of(layer), out, layer.scale))
-            elif _is_side(layer) and gate is None and len(sides) < stream.MOST_SIDES:
+            elif is_narrow(layer) and gate is None and len(sides) < stream.MOST_SIDES:
                 assert isinstance(layer.weight, torch.Tensor)
                 sides.append((layer.weight, out))
             else:
@@ -157,10 +156,3 @@ class Gemvs:
         )
         kernel = products.kernel_of(variant, whole)
         return variant, self.gpu.load(kernel._replace(arguments=kernel.arguments + "QQff"))
-
-
-def _is_side(layer: Linear) -> bool:
-    """A narrow float layer, such as the alpha and beta of a delta rule."""
-    plain = layer.bias is None and layer.transform is None and layer.scale == 1
-    weight = layer.weight
-    return plain and isinstance(weight, torch.Tensor) and len(weight) <= _MOST_SIDE_FEATURES

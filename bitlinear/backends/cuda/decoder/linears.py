@@ -1,21 +1,22 @@
 """The linear layers of a decoder, with the norms, gates and residual sums that lie between them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import groupby
 from math import gcd
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 
 from bitlinear.backends.base import Problem, Product
 from bitlinear.backends.cuda import products
-from bitlinear.backends.cuda.decoder.body import addresses
+from bitlinear.backends.cuda.decoder.body import Body, addresses
 from bitlinear.backends.cuda.decoder.gemvs import Gemvs
 from bitlinear.backends.cuda.decoder.operands import (
     GATES,
     format_of,
+    is_narrow,
     norm_terms,
     shared_launch,
     tensors_of,
@@ -33,6 +34,16 @@ from bitlinear.backends.torch_decoder import functional
 # Where each layer has so many blocks for each SM, a launch of its own costs little, and its blocks
 # can be persistent.
 _WAVES_TO_LAUNCH_APART = 1.5
+_MOST_NARROW_OUTPUTS = 2048
+
+
+@dataclass(frozen=True, kw_only=True)
+class NarrowGemv(Body):
+    header: ClassVar[str] = "gemv/narrow"
+    operands: ClassVar[str] = "3Qi4x"
+
+    value: torch.dtype
+    width: int
 
 
 class _Gemm(NamedTuple):
@@ -50,7 +61,7 @@ class Linears:
         self.gpu, self.dtype, self.gemvs = gpu, dtype, Gemvs(gpu, dtype)
         self._alone = cache(self._build_alone)
         self._gemm = cache(self._build_gemm)
-        self._pass = cache(lambda steps: gpu.load(steps.kernel()))
+        self._loaded = cache(lambda variant: gpu.load(variant.kernel()))
 
     def project(self, layers: Sequence[Linear], prologue: Prologue) -> list[torch.Tensor]:
         """Each layer's output. Neighbours of one format and one input share a launch."""
@@ -72,7 +83,7 @@ class Linears:
             if format_of(run[0], self.dtype):
                 outs += self._multiply(run, Prologue(functional.transform(run[0].transform, plain)))
             else:
-                outs += [functional.linear(layer, plain) for layer in run]
+                outs += [self._multiply_floats(layer, plain) for layer in run]
         return outs
 
     def add_to(
@@ -147,7 +158,7 @@ class Linears:
         signs = rotation.signs if rotation else None
         tensors = addresses(x, up if pending is None else pending, weight, signs, plain)
         blocks = len(x) * steps.shape()[2]
-        self._pass(steps)(blocks, *tensors, out_at, activation_scales_at, eps, offset)
+        self._loaded(steps)(blocks, *tensors, out_at, activation_scales_at, eps, offset)
 
     def _multiply(
         self,
@@ -187,6 +198,16 @@ class Linears:
                 launch(blocks, *operands, *staged.tensor_map)
         pairs = zip(layers, outs, strict=True)
         return [out if layer.scale == 1 else out.mul_(layer.scale) for layer, out in pairs]
+
+    def _multiply_floats(self, layer: Linear, x: torch.Tensor) -> torch.Tensor:
+        features, width = layer.weight.shape
+        if not is_narrow(layer) or width % 8 or len(x) * features > _MOST_NARROW_OUTPUTS:
+            return functional.linear(layer, x)
+        assert isinstance(layer.weight, torch.Tensor)
+        out = x.new_empty(len(x), features)
+        launch = self._loaded(NarrowGemv(threads=32, value=self.dtype, width=width))
+        launch(out.numel(), *addresses(x, layer.weight, out), features)
+        return out
 
     def _build_alone(self, problem: Problem) -> Product:
         if problem.int8_weights:

@@ -10,6 +10,7 @@ from bitlinear.backends.cuda.variants import Tiled
 from bitlinear.backends.decoder import Linear, Norm
 
 GATES = {None: 0, "silu": 1, "relu2": 2}  # enum Gate in kernels/decoder/math.cuh
+_MOST_NARROW_FEATURES = 256
 
 
 def format_of(layer: Linear, dtype: torch.dtype) -> Problem | None:
@@ -19,6 +20,12 @@ def format_of(layer: Linear, dtype: torch.dtype) -> Problem | None:
         return None
     dtypes = (dtype, weight.scales.dtype, None if bias is None else bias.dtype)
     return Problem(0, weight.shape[1], weight.bases, weight.group_size, layer.activations, *dtypes)
+
+
+def is_narrow(layer: Linear) -> bool:
+    """A bare float layer of few features, such as a router, or a delta rule's alpha and beta."""
+    weight, bare = layer.weight, layer.bias is None and layer.transform is None and layer.scale == 1
+    return bare and isinstance(weight, torch.Tensor) and len(weight) <= _MOST_NARROW_FEATURES
 
 
 def tensors_of(layer: Linear) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
