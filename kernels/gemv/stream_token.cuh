@@ -124,9 +124,10 @@ struct StreamToken {
     Sixteen values = transformed(pass + 1);
     if constexpr (C::kInt8) {
       if constexpr (!kScansFirst) find_quantization(largest_of(values));
+      // A layer's own input rounds twice, as it does in PyTorch. After a norm no bit need agree.
 #pragma unroll
-      for (int i = 0; i < 16; i++) values[i] = __fmul_rn(values[i], quantization.a);
-      write_planes(values, 1.f, quantization.inverse);
+      for (int i = 0; i < 16 * !C::kNorm; i++) values[i] = __fmul_rn(values[i], quantization.a);
+      write_planes(values, C::kNorm ? quantization.a : 1.f, quantization.inverse);
     } else {
       if (C::kNorm) shared.norm.share(squares);
       // The factor keeps the largest value from rounding up to the next power of two.

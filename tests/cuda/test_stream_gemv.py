@@ -25,12 +25,14 @@ def check(target, layer, widths, fusion, sides=()):
     signs = random_signs(width, device)
     side_weights = [torch.randn(rows, width, device=device).to(layer.dtype) for rows in sides]
 
-    normed = x.double()
+    normed = token = x.double()
     if fusion.norm:
-        normed = normed * (normed.square().mean() + 0.01).rsqrt() * (gains.double() + 1)
-    token = normed
+        factor, weighted = (x.double().square().mean() + 0.01).rsqrt(), x * (gains.float() + 1)
+        normed = token = weighted.double() * factor
+        if layer.dtype == BFLOAT and fusion.rotation >= 512:  # it is rotated on tensor cores
+            token = weighted.to(BFLOAT).double() * factor
     if fusion.rotation:
-        token = hadamard(normed * signs, fusion.rotation)
+        token = hadamard(token * signs, fusion.rotation)
         token = token if fusion.norm or fusion.early else token.to(fusion.input).double()
     expected = [case.expected(token) * 0.5 for case in cases]
     if fusion.gate:

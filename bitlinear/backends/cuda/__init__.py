@@ -39,7 +39,10 @@ __all__ = [
 
 
 def prepare(problem: Problem, device: torch.device, may_unpack: bool) -> Product:
-    return products.planned(problem, _gpu(device), may_unpack)
+    gpu = _gpu(device)
+    planned = products.planned(problem, gpu, may_unpack)
+    # The streaming GEMV would round a float token that no rotation has freed of outliers.
+    return stream.for_one_row(planned, problem, gpu) if problem.activations == "int8" else planned
 
 
 def prepare_rotated(

@@ -17,11 +17,11 @@ from bitlinear.packing import ceil_div
 STRIP = 8  # features, the unit in which blocks share a layer
 _K_TILE = 512
 _MOST_WARPS = 16
-_MOST_FLOAT_WARPS_K = 12  # whose two digits take room from the rings
+_MOST_PASS_WARPS = 12  # where there are several passes, whose registers and rings need the room
 _SLOT_BYTES = 2048
 _MOST_TILE_BYTES = 36 << 10  # of the scales and sums of a block's N tiles
 _HALF_SM_BYTES = 113 << 10  # of Hopper's shared memory, less what the driver adds to a block
-_PREFETCH_BYTES = 64 << 10  # of each block's codes, where it may not load them early
+_PREFETCH_BYTES = 24 << 10  # of each block's codes, where it may not load them early
 MOST_SIDES = 2  # see StreamOperands
 
 
@@ -96,7 +96,7 @@ def plan_stream(
     if any(width % STRIP for width in widths) or run > _MOST_WARPS:
         return None
 
-    most_k = _MOST_WARPS if problem.activations == "int8" else _MOST_FLOAT_WARPS_K
+    most_k = _MOST_WARPS if k_tiles <= _MOST_WARPS else _MOST_PASS_WARPS
     passes = ceil_div(k_tiles // run, max(most_k // run, 1))
     warps_k = ceil_div(k_tiles // run, passes) * run
     most_n = max(_MOST_WARPS // warps_k, 1) if passes == 1 else 1
@@ -173,7 +173,7 @@ class StreamLaunch:
 
 
 def for_one_row(
-    others: SignedProduct, problem: Problem, gpu: Device, rotation: int
+    others: SignedProduct, problem: Problem, gpu: Device, rotation: int = 0
 ) -> SignedProduct:
     """A layer's product: this kernel at one row, if it can take the layer, and else `others`."""
     fusion = Fusion(problem.dtype, problem.dtype, rotation=rotation)
