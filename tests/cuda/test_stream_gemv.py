@@ -8,7 +8,13 @@ from forced import BFLOAT, FLOAT, HALF, problem
 from reference import TOLERANCE
 from rotations import hadamard, random_signs
 
-from bitlinear.backends.cuda.gemv.stream import Fusion, StreamLaunch, Target, plan_stream
+from bitlinear.backends.cuda.gemv.stream import (
+    Fusion,
+    StreamLaunch,
+    Target,
+    for_one_row,
+    plan_stream,
+)
 
 GATES = {1: torch.nn.functional.silu, 2: lambda gate: gate.relu().square()}
 
@@ -112,3 +118,33 @@ def test_random_cases(real, seed):
         fusion,
         sides,
     )
+
+
+def one_row(target, layer, case, x, rotation=0, signs=None):
+    out = x.new_empty(1, layer.out_features)
+    product = for_one_row(None, layer, target.gpu, rotation)
+    product(x, case.packed.data, case.packed.scales, case.bias, out, 1, signs)
+    return out
+
+
+def test_a_layer_rounds_ties_to_even_and_sums_exactly(target):
+    layer = problem(40, 1088, 1, "matrix", "int8")
+    case = target.case(layer)
+    x = (torch.randint(-126, 126, (1, 1088), device=target.device) + 0.5).bfloat16()
+    x[0, 700] = 127
+    assert torch.equal(one_row(target, layer, case, x), case.expected(x).bfloat16())
+    for spoiled in (torch.nan, torch.inf):
+        x[0, 1087] = spoiled
+        assert one_row(target, layer, case, x).isnan().all()
+
+
+def test_a_rotated_layer_takes_tokens_of_any_size(target):
+    layer = problem(24, 1024, 1, 128, bias=BFLOAT)
+    case, signs = target.case(layer), random_signs(1024, target.device)
+    for size in (0, 1e-30, 1, 1e30):
+        x = case.input(1, dtype=BFLOAT) * size
+        out = one_row(target, layer, case, x, 512, signs)
+        case.check(hadamard(x * signs, 512).bfloat16(), out)
+    for spoiled in (torch.nan, torch.inf):
+        x[0, 3] = spoiled
+        assert not one_row(target, layer, case, x, 512, signs).isfinite().any()

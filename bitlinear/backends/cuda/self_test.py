@@ -6,6 +6,7 @@ import torch
 
 from bitlinear.backends.base import Problem, Trial
 from bitlinear.backends.cuda import products
+from bitlinear.backends.cuda.gemv import stream
 from bitlinear.backends.cuda.interface import Device
 from bitlinear.backends.cuda.planner.plan import candidates, plan
 
@@ -23,4 +24,8 @@ def of_every_family(device: Device) -> list[Trial]:
         for variant in (plan(*call), *candidates(*call)):
             prepare = partial(products.build, variant, problem, device)
             found.setdefault(variant.family, Trial(variant.family, problem, rows, prepare))
+    planned = products.planned(_ONE_BASE, device, may_unpack=True)
+    streamed = stream.for_one_row(planned, _ONE_BASE, device)
+    if streamed is not planned:
+        found["stream_gemv"] = Trial("stream_gemv", _ONE_BASE, 1, lambda: streamed)
     return list(found.values())

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from bitlinear.backends.base import Problem
-from bitlinear.backends.cuda.input_pass import aligned
+from bitlinear.backends.cuda.input_pass import ALIGNMENT, aligned
 from bitlinear.backends.cuda.interface import Device, Hardware, Kernel
 from bitlinear.backends.cuda.products import SignedProduct, address
 from bitlinear.backends.cuda.variants import Variant, scale_comes_last
@@ -180,7 +180,11 @@ def for_one_row(
     planned = plan_stream(problem, [problem.out_features], fusion, gpu.hardware)
     if planned is None:
         return others
-    loaded = cache(lambda: StreamLaunch(*planned, problem, gpu))
+    variant, blocks = planned
+    loaded = cache(lambda: gpu.load(variant.kernel(problem)))
+    # StreamLaunch's arguments, at half of its cost to the host.
+    features = problem.out_features
+    last = (1.0, 0, *divmod(features // STRIP, blocks), *[0] * 3 * MOST_SIDES)
 
     def product(
         x: torch.Tensor,
@@ -193,7 +197,12 @@ def for_one_row(
     ) -> None:
         if rows > 1:
             return others(x, codes, scales, bias, out, rows, signs)
-        target = Target(aligned(codes), aligned(scales), bias, out)
-        return loaded()(aligned(x), [target], signs if signs is None else aligned(signs))
+        x_at, signs_at = x.data_ptr(), address(signs)
+        codes_at, scales_at = codes.data_ptr(), scales.data_ptr()
+        if (x_at | signs_at | codes_at | scales_at) % ALIGNMENT:
+            copies = (aligned(x), aligned(codes), aligned(scales))
+            return product(*copies, bias, out, rows, signs if signs is None else aligned(signs))
+        weight = (codes_at, scales_at, address(bias), features)
+        return loaded()(blocks, x_at, 0, signs_at, 0, 0, *weight, out.data_ptr(), *last)
 
     return product
