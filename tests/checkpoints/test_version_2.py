@@ -249,3 +249,11 @@ def test_rotated_experts_offloaded_from_a_gpu(tmp_path, packing):
     )
     assert loaded.model.layers[0].mlp.experts.down_proj.codes.is_meta
     assert distance(logits(loaded).cpu(), logits(model)) < (0.3 if packing else 1e-4)
+
+
+def test_packing_on_load_refuses_weights_in_a_rotated_basis(tmp_path):
+    model = tiny_model()
+    model.save_pretrained(tmp_path)
+    (tmp_path / "hadamard_packing.json").write_text("{}")
+    with pytest.raises(ValueError, match=r"hadamard_packing\.json.*bitlinear\.load"):
+        type(model).from_pretrained(tmp_path, quantization_config=bitlinear.BitLinearConfig())
