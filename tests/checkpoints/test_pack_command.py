@@ -66,11 +66,11 @@ def test_the_summary_is_short_and_leads_on(tmp_path, capsys):
     tiny_model(num_hidden_layers=8).save_pretrained(tmp_path / "my model")
     assert command("pack", tmp_path / "my model", tmp_path / "out") == 0
     printed = capsys.readouterr().out
-    assert len(printed.splitlines()) < 15 and "--rotate --calibration FILE" in printed
+    assert len(printed.splitlines()) < 15 and "--rotate --embeddings int8 --bits 6.75" in printed
     assert f"bitlinear compare '{tmp_path / 'my model'}'" in printed
     assert command("pack", tmp_path / "out", tmp_path / "again", "--layers", "--rotate") == 0
     printed = capsys.readouterr()
-    assert printed.out.count("_proj ") == 56 and "--calibration" not in printed.out
+    assert printed.out.count("_proj ") == 56 and "recipe" not in printed.out
     assert "nothing was rotated" in printed.err
 
 

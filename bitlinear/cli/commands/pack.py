@@ -16,6 +16,7 @@ from bitlinear.cli.writing import summarize, terminating_like_ctrl_c
 from bitlinear.swap import Report
 
 _SUMMARY_LINES = 20
+_FEWEST_USEFUL_BITS = 4.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,10 +80,9 @@ def _next_steps(args: argparse.Namespace, report: Report) -> Iterator[str]:
     if all(layer.lossless for layer in report.converted):
         return
     yield f"See what the fit cost:  bitlinear compare {source} {out}"
-    missing = [] if args.rotate else ["--rotate"]
-    if args.calibration is None and args.bits is None:
-        missing.append("--calibration FILE")
-    if missing:
-        yield f"For a closer fit at the same size, pack again with {' '.join(missing)}."
-    if "--calibration FILE" in missing:
-        yield "FILE holds text or inputs like those that the model will see."
+    if not args.rotate or args.bits is None:
+        bits = args.bits or max(round(report.bits_per_weight, 2), _FEWEST_USEFUL_BITS)
+        yield "The recommended recipe fits closer for its size:"
+        yield f"  bitlinear pack {source} {out} --force --rotate --embeddings int8 --bits {bits:g}"
+        yield "Leave out --embeddings for a model that takes no tokens. Add --calibration FILE with"
+        yield "inputs like your own; only a causal language model can do without, on its own text."
