@@ -5,10 +5,19 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from bitlinear.checkpoints.storage.ownership import weight_files
 from bitlinear.cli.output import write_json
 from bitlinear.swap import Report
+
+
+def add_source_and_out(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", metavar="SOURCE", help="a safetensors or GGUF file, a folder or a hub id"
+    )
+    parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
+    parser.add_argument("--force", action="store_true", help="replace the model in OUT")
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import argparse
 import shlex
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from bitlinear.checkpoints.calibrated import pack_calibrated
@@ -12,7 +11,7 @@ from bitlinear.checkpoints.packer import pack_checkpoint
 from bitlinear.checkpoints.storage.stored import MODEL_DTYPES
 from bitlinear.cli import fit_options
 from bitlinear.cli.output import add_json_option
-from bitlinear.cli.writing import summarize, terminating_like_ctrl_c
+from bitlinear.cli.writing import add_source_and_out, summarize, terminating_like_ctrl_c
 from bitlinear.swap import Report
 
 _SUMMARY_LINES = 20
@@ -20,11 +19,7 @@ _FEWEST_USEFUL_BITS = 4.5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "source", metavar="SOURCE", help="a safetensors or GGUF file, a folder or a hub id"
-    )
-    parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
-    parser.add_argument("--force", action="store_true", help="replace the model in OUT")
+    add_source_and_out(parser)
     parser.add_argument(
         "--dtype",
         choices=["float16", "bfloat16", "float32"],

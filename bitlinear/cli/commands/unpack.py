@@ -2,21 +2,16 @@
 
 import argparse
 from dataclasses import asdict
-from pathlib import Path
 
 from bitlinear.checkpoints.storage.ownership import weight_files
 from bitlinear.checkpoints.storage.stored import MODEL_DTYPES
 from bitlinear.checkpoints.unpacking import unpack_checkpoint
 from bitlinear.cli.output import add_json_option, write_json
-from bitlinear.cli.writing import terminating_like_ctrl_c
+from bitlinear.cli.writing import add_source_and_out, terminating_like_ctrl_c
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "source", metavar="SOURCE", help="a safetensors or GGUF file, a folder or a hub id"
-    )
-    parser.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
-    parser.add_argument("--force", action="store_true", help="replace the model in OUT")
+    add_source_and_out(parser)
     parser.add_argument(
         "--dtype",
         choices=["float16", "bfloat16", "float32"],
