@@ -18,6 +18,7 @@ from checkpoint_fixtures import (
     write_bitnet,
     write_cortex,
 )
+from examples import fenced
 from published import transformers, wide, with_ternary, write_gguf
 from safetensors.torch import load_file
 from test_mlx import write_qwen35
@@ -142,16 +143,17 @@ def test_a_norm_inside_a_layer_is_refused_and_nothing_is_replaced(tmp_path, caps
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_onnx_takes_the_result(tmp_path):
+def test_onnx_takes_the_result_as_the_docs_show(tmp_path, monkeypatch):
     pytest.importorskip("onnxscript")
     runtime = pytest.importorskip("onnxruntime")
-    packed = saved(tiny_model, rotate=True, embeddings="int8")(tmp_path / "source")
-    assert command("unpack", tmp_path / "source", tmp_path / "out") == 0
-    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", use_cache=False)
-    torch.onnx.export(plain, (IDS,), tmp_path / "model.onnx", dynamo=True, verbose=False)
-    session = runtime.InferenceSession(tmp_path / "model.onnx")
-    result = session.run(None, {"input_ids": IDS.numpy()})[0]
-    assert distance(torch.from_numpy(result), logits(packed)) < 1e-4
+    monkeypatch.chdir(tmp_path)
+    packed = saved(tiny_model, rotate=True, embeddings="int8")("packed")
+    assert command("unpack", "packed", "plain") == 0
+    (example,) = [code for code in fenced("docs/integrations.md", "python") if "onnx" in code]
+    exec(example, {})
+    ids = IDS[:, 3:7]
+    result = runtime.InferenceSession("model.onnx").run(None, {"input_ids": ids.numpy()})[0]
+    assert distance(torch.from_numpy(result), packed(ids).logits.detach()) < 1e-4
 
 
 @pytest.mark.hub

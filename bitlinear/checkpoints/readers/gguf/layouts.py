@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import torch
 
-from bitlinear.checkpoints.readers.gguf.architectures import Config
+from bitlinear.checkpoints.readers.gguf.architectures import Architecture, Config
 from bitlinear.checkpoints.readers.rearranging import (
     Stored,
     as_floats,
     mapped,
+    minus_one,
     reshaped,
     shape_of,
     with_columns_reordered,
@@ -17,6 +18,23 @@ from bitlinear.checkpoints.readers.rearranging import (
 from bitlinear.checkpoints.storage.manifest import about
 from bitlinear.checkpoints.storage.stored import StoredTensor
 from bitlinear.packing import PackedTensor
+
+_ROPE_HEADS = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}
+
+
+def restored(
+    name: str, key: str, item: Stored, architecture: Architecture, config: Config, rotated: bool
+) -> Stored:
+    """The tensor `name` of the file, as transformers holds it under `key`."""
+    owner, _, role = key.removesuffix(".weight").removesuffix(".bias").rpartition(".")
+    if architecture.interleaves_rope and role in _ROPE_HEADS:
+        return _without_interleaving(name, item, config[_ROPE_HEADS[role]], config["head_dim"])
+    if owner.endswith(".linear_attn"):
+        return _linear_attention(name, role, item, config, rotated)
+    # The norm inside a projection is a plain one in every architecture.
+    if architecture.norms_plus_one and role.endswith("norm") and not owner.endswith("_proj"):
+        return minus_one(item)
+    return item
 
 
 def scaled(name: str, item: Stored, scale: StoredTensor) -> Stored:
@@ -35,7 +53,7 @@ def scaled(name: str, item: Stored, scale: StoredTensor) -> Stored:
     return replace(item, read=read)
 
 
-def without_interleaving(name: str, item: Stored, heads: int, head_dim: int) -> Stored:
+def _without_interleaving(name: str, item: Stored, heads: int, head_dim: int) -> Stored:
     """llama.cpp's RoPE pairs neighbouring rows of a head; transformers', its two halves."""
     _check_length(name, item, 0, heads * (head_dim - head_dim % 2), f"{heads} heads of {head_dim}")
 
@@ -46,7 +64,7 @@ def without_interleaving(name: str, item: Stored, heads: int, head_dim: int) -> 
     return with_rows_reordered(item, reorder)
 
 
-def linear_attention(name: str, role: str, item: Stored, config: Config, rotated: bool) -> Stored:
+def _linear_attention(name: str, role: str, item: Stored, config: Config, rotated: bool) -> Stored:
     """transformers keeps the value heads of one key head together; GGUF deals them out in turn.
 
     `role` is the tensor's name in transformers. A rotated out_proj is never reordered.

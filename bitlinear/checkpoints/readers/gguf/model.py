@@ -15,12 +15,7 @@ from bitlinear.checkpoints.readers.gguf.rotation import PREFIX, Rotation, is_rot
 from bitlinear.checkpoints.readers.gguf.settings import Settings
 from bitlinear.checkpoints.readers.gguf.tensors import TensorReader, UnsupportedType, is_ternary
 from bitlinear.checkpoints.readers.llama_family import complete_config
-from bitlinear.checkpoints.readers.rearranging import (
-    Stored,
-    as_floats,
-    is_int8,
-    minus_one,
-)
+from bitlinear.checkpoints.readers.rearranging import Stored, as_floats, is_int8
 from bitlinear.checkpoints.readers.rotation import rotate_by_width
 from bitlinear.checkpoints.storage.gguf_file import GgufFile
 from bitlinear.checkpoints.storage.manifest import about
@@ -28,10 +23,10 @@ from bitlinear.checkpoints.storage.stored import Checkpoint, StoredTensor
 from bitlinear.text import some_of
 
 _NAME = re.compile(r"(?:blk\.([0-9]{1,6})\.)?(.+)", re.DOTALL)
-_ROPE_HEADS = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _UNSUPPORTED = ("prism.", "adapter.", "tokenizer.ggml.suppress_tokens")
 _PROJECTION = re.compile(r".*(_proj|in_proj_\w+)\.weight")
+_USUALLY_TERNARY = re.compile(r".*(_proj|in_proj_qkv|in_proj_z)(\.weight)?")
 
 
 def read(file: GgufFile, headers_only: bool) -> Checkpoint:
@@ -41,15 +36,7 @@ def read(file: GgufFile, headers_only: bool) -> Checkpoint:
     settings, drafts = Settings(file, name), range(0)
     if not checkpoint.refusals:
         drafts = range(len(model_blocks(settings)), settings.count("block_count"))
-    reader = TensorReader(file)
-    stored: dict[str, Stored] = {}
-    for info in file.tensors.values():
-        try:
-            item = reader.open(info)
-        except UnsupportedType as error:
-            checkpoint.refusals += [str(error)] * (_block_of(info.name) not in drafts)
-        else:
-            stored[info.name] = item
+    stored = _open_tensors(file, drafts, checkpoint.refusals)
     rotation = None
     try:
         rotation = read_rotation(file) if is_rotated(file) else None
@@ -59,7 +46,6 @@ def read(file: GgufFile, headers_only: bool) -> Checkpoint:
         _add(checkpoint, stored)
         return checkpoint
 
-    stored = {key: item for key, item in stored.items() if _block_of(key) not in drafts}
     architecture = ARCHITECTURES[name]
     checkpoint.config = build_config(settings, architecture, _rope_factors(stored, headers_only))
     checkpoint.refusals += [f"it sets {key}, which is not supported" for key in settings.unread()]
@@ -70,7 +56,7 @@ def read(file: GgufFile, headers_only: bool) -> Checkpoint:
     if rotation is not None:
         with about(f"{file.path}: {PREFIX}weight_names"):
             _rotate(checkpoint, architecture, rotation, rotated)
-    dense = [key for key in checkpoint.tensors if key.endswith(("_proj", "_proj.weight"))]
+    dense = [key for key in checkpoint.tensors if _USUALLY_TERNARY.fullmatch(key)]
     if dense and checkpoint.layers:
         warnings.warn(f"not of a ternary type, so left in floats: {some_of(dense)}", stacklevel=2)
     return checkpoint
@@ -92,6 +78,17 @@ def _refusals(file: GgufFile, architecture: str | None) -> list[str]:
     if architecture not in ARCHITECTURES:
         reasons.append(f"its architecture is {architecture!r}, not one of {list(ARCHITECTURES)}")
     return reasons
+
+
+def _open_tensors(file: GgufFile, drafts: range, refusals: list[str]) -> dict[str, Stored]:
+    reader, stored = TensorReader(file), {}
+    for name, info in file.tensors.items():
+        try:
+            if _block_of(name) not in drafts:
+                stored[name] = reader.open(info)
+        except UnsupportedType as error:
+            refusals.append(str(error))
+    return stored
 
 
 def _block_of(name: str) -> int:
@@ -133,8 +130,8 @@ def _translated(
     rotated: list[str],
 ) -> dict[str, Stored]:
     config, translated = checkpoint.config, {}
-    # Otherwise the values decide whether it is a ternary model, and it is read as floats.
-    is_packed = any(is_ternary(info) for info in file.tensors.values() if info.name[:4] == "blk.")
+    # With no ternary type in its blocks it is read as floats, whose values say if it is ternary.
+    is_packed = any(is_ternary(file.tensors[name]) for name in stored if _block_of(name) >= 0)
     for name, item in stored.items():
         if name.endswith(".scale") and name.removesuffix("scale") + "weight" in stored:
             continue
@@ -150,20 +147,9 @@ def _translated(
         item = item if stays_packed else as_floats(item)
         if scale:
             item = layouts.scaled(name, item, as_floats(scale))
-        module = key.removesuffix(".weight").removesuffix(".bias")
-        owner, _, role = module.rpartition(".")
-        if architecture.interleaves_rope and role in _ROPE_HEADS:
-            heads = config[_ROPE_HEADS[role]]
-            item = layouts.without_interleaving(name, item, heads, config["head_dim"])
-        elif owner.endswith(".linear_attn"):
-            item = layouts.linear_attention(name, role, item, config, name in rotated)
-        elif architecture.norms_plus_one and role.endswith("norm") and not owner.endswith("_proj"):
-            item = minus_one(item)
-        elif owner.endswith(".experts") and file.tensors[name].shape[:-2] != (
-            config["num_experts"],
-        ):
+        if ".experts." in key and file.tensors[name].shape[:-2] != (config["num_experts"],):
             raise ValueError(f"{name} does not hold the {config['num_experts']} experts declared")
-        translated[key] = item
+        translated[key] = layouts.restored(name, key, item, architecture, config, name in rotated)
     return translated
 
 
