@@ -1,7 +1,7 @@
 """A block's experts, chosen and run without the host."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from math import gcd
 from typing import ClassVar
 
@@ -46,7 +46,7 @@ class ExpertLayers:
     def __init__(self, linears: Linears) -> None:
         self.linears, gpu = linears, linears.gpu
         self._launch = cache(lambda body: gpu.load(body.kernel()))
-        self._product = cache(lambda *sizes: expert_products.planned(*sizes, gpu))
+        self._product = cache(partial(expert_products.planned, gpu=gpu))
 
     def add(self, spec: Experts, prologue: Prologue) -> None:
         x = self.linears.inputs(prologue)

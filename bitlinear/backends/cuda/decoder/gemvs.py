@@ -92,7 +92,8 @@ class Gemvs:
         problem, rotation = format_of(layers[0], self.dtype), layers[0].transform
         if problem is None or prologue.up is not None or isinstance(rotation, Norm):
             return False
-        targets, sides = [], []
+        targets: list[stream.Target] = []
+        sides: list[tuple[torch.Tensor, torch.Tensor]] = []
         for layer, out in zip(layers, outs, strict=True):
             if format_of(layer, self.dtype) == problem and layer.transform is rotation:
                 targets.append(stream.Target(*tensors_of(layer), out, layer.scale))

@@ -65,8 +65,8 @@ class Linears:
 
     def project(self, layers: Sequence[Linear], prologue: Prologue) -> list[torch.Tensor]:
         """Each layer's output. Neighbours of one format and one input share a launch."""
-        if outs := self.gemvs.project(layers, prologue):
-            return outs
+        if fused := self.gemvs.project(layers, prologue):
+            return fused
         rotation, width = layers[0].transform, prologue.x.shape[1]
         if not (isinstance(rotation, Rotation) and can_rotate(width, rotation.block_size)):
             rotation = None
