@@ -10,6 +10,7 @@ import argparse
 import itertools
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,31 +54,40 @@ def read_calls(path: Path) -> list[Call]:
     return calls
 
 
-def fit(calls: list[Call], start: Constants = FITTED) -> Constants:
-    measured = [np.log(list(call.times.values())) for call in calls]
+def fit(calls: list[Call], records: Sequence[str] = Constants._fields) -> Constants:
+    """Fits the named records, and keeps the others."""
+    start = {name: getattr(FITTED, name) for name in records}
 
     def scaled(logs: Any) -> Constants:
-        factors = iter(np.exp(logs).tolist())
-        return Constants(*(old._make(value * next(factors) for value in old) for old in start))
+        factors = iter(np.exp(logs))
+        return FITTED._replace(
+            **{
+                name: old._make(value * next(factors) for value in old)
+                for name, old in start.items()
+            }
+        )
 
     def residuals(logs: Any) -> Any:
+        """A column for each column of `logs`, which has a row for each constant."""
         fitted, parts = scaled(logs), [INERTIA * logs]
-        for call, times in zip(calls, measured, strict=True):
-            errors = np.log(call.estimates(fitted)) - times
+        for call in calls:
+            times = np.log(list(call.times.values()))[:, None]
+            errors = np.log(np.broadcast_arrays(*call.estimates(fitted), logs[0])[:-1]) - times
             weights = np.exp(2 * (times.min() - times))  # hopeless variants matter little
-            common = np.average(errors, weights=weights)
-            parts += [[common], RANKING_WEIGHT * weights * (errors - common)]
+            common = (weights * errors).sum(0, keepdims=True) / weights.sum()
+            parts += [common, RANKING_WEIGHT * weights * (errors - common)]
         return np.concatenate(parts)
 
     # Gauss-Newton on the logarithms, which keeps the constants positive.
-    logs = np.zeros(sum(map(len, start)))
+    count, nudge = sum(map(len, start.values())), 1e-4
+    logs = np.zeros((count, 1))
     for _ in range(STEPS):
-        errors, nudge = residuals(logs), 1e-4
-        slopes = [(residuals(logs + step) - errors) / nudge for step in nudge * np.eye(len(logs))]
-        step = np.linalg.lstsq(np.transpose(slopes), -errors, rcond=None)[0].clip(-1, 1)
-        tries = [logs + share * step for share in (0, 0.25, 0.5, 1)]
-        logs = min(tries, key=lambda each: np.square(residuals(each)).sum())
-    return scaled(logs)
+        errors = residuals(logs)
+        slopes = (residuals(logs + nudge * np.eye(count)) - errors) / nudge
+        step = np.linalg.lstsq(slopes, -errors, rcond=None)[0].clip(-1, 1)
+        tries = logs + step * [0, 0.25, 0.5, 1]
+        logs = tries[:, [np.square(residuals(tries)).sum(0).argmin()]]
+    return scaled(logs[:, 0])
 
 
 def gaps(calls: list[Call], fitted: Constants) -> list[float]:
@@ -99,9 +109,10 @@ def main() -> None:
     )
     parser.add_argument("sweeps", nargs="+", type=Path)
     parser.add_argument("--write", action="store_true", help="replace the values in constants.py")
+    parser.add_argument("--only", nargs="+", choices=Constants._fields, default=Constants._fields)
     args = parser.parse_args()
     calls = [call for path in args.sweeps for call in read_calls(path)]
-    fitted = fit(calls)
+    fitted = fit(calls, args.only)
     print("before:", summary("the best variant", gaps(calls, FITTED)))
     print("after: ", summary("the best variant", gaps(calls, fitted)))
     path = Path(constants.__file__)

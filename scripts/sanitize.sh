@@ -11,6 +11,7 @@ for tool in ${1:-memcheck racecheck}; do
   compute-sanitizer --tool "$tool" --kernel-name kns=bitlinear --error-exitcode 1 \
     --report-api-errors no \
     python -m pytest -q -m gpu -p without_cublas \
-    tests/cuda/test_{kernel_families,mixers,sampler,stream_gemv,module_kernels}.py \
+    tests/cuda/test_{kernel_families,rotated_products,grouped_gemm,transposed_product}.py \
+    tests/cuda/test_{mixers,sampler,stream_gemv,module_kernels}.py \
     tests/decoding/test_{engine,screened_head}.py
 done

@@ -30,19 +30,19 @@ from bitlinear.timing import replay_seconds
 
 SHAPES = ["576x1536", "1536x576", "640x2560", "3200x8640", "2048x5460", "5460x2048", "128256x2560"]
 ROWS = [1, 2, 4, 8, 16, 24, 32, 64, 128, 256, 512, 2048, 8192]
-FORMATS = ["b1", "b1-int8", "b1g128", "b2g128", "b3g64"]
-GEMM_RIVALS = 3
+FORMATS = ["b1", "b1-int8", "b1g128", "b1g128-int8", "b2g128", "b3g64"]
+RIVALS_A_FAMILY = 3
 
 
 def rivals(problem: Problem, rows: int, hardware: Hardware) -> list[Variant]:
-    """The planner's choice, then its other candidates, less the unpromising GEMM tiles."""
+    """The planner's choice, then the most promising candidates of each family."""
     others = sorted(
         candidates(problem, rows, hardware, may_unpack=True),
         key=lambda variant: cost.microseconds(variant, problem, rows, hardware),
     )
-    unpromising = [variant for variant in others if variant.family == "gemm"][GEMM_RIVALS:]
     variants = [plan(problem, rows, hardware, may_unpack=True)]
-    variants += [variant for variant in others if variant not in unpromising]
+    for family in dict.fromkeys(variant.family for variant in others):
+        variants += [variant for variant in others if variant.family == family][:RIVALS_A_FAMILY]
     if rows == 1 and problem.out_features >= tiling.FEWEST_GEMV_FEATURES:
         variants.append(tiling.gemv(problem, hardware))
     return list(dict.fromkeys(variants))

@@ -10,8 +10,6 @@
 using C = Config;
 using Transform = Hadamard<greater(C::kRotation, 1), kPieceValues>;
 constexpr int kPaddedIn = round_up(C::kIn, kPieceValues);
-// Quantizing needs the whole token in one block. Otherwise a thread takes one piece.
-constexpr int kRowBlocks = C::kQuantizes ? 1 : ceil_div(kPaddedIn, C::kThreads* kPieceValues);
 static_assert(C::kRotation <= C::kThreads * kPieceValues);
 
 struct Shared {
@@ -26,6 +24,7 @@ struct InputOperands {
   float* activation_scales;
   const Int8* signs;
   const int* places;  // where each row goes, or -1
+  u32 rows;
 };
 
 // Rounds the result to the input's type, so that it equals a rotation by a kernel of its own.
@@ -51,10 +50,20 @@ DEVICE void store_floats(u8* to, const ValuePiece<C>& piece, bool inside) {
   }
 }
 
+// Quantizing needs a whole token in each block. Otherwise each thread takes a piece of some row.
 template <class C>
-DEVICE void stage_row(const InputOperands& operands, Shared& shared, u32 row, u32 part) {
-  const int place = C::kTopK ? operands.places[row] : row;
-  if (place < 0) return;
+DEVICE void stage(const InputOperands& operands, Shared& shared, u32 block) {
+  constexpr int kRowPieces = kPaddedIn / kPieceValues;
+  const u64 index = u64(block) * C::kThreads + threadIdx.x;
+  const u32 row = C::kQuantizes ? block : index / kRowPieces;
+  const int k = (C::kQuantizes ? threadIdx.x : index % kRowPieces) * kPieceValues;
+  if (C::kRotation > 0 && k < C::kIn) prefetch_line(operands.signs + k);
+  // With kWaitsFirst, all earlier kernels are done when the GEMM starts, so it may load weights.
+  if (!C::kWaitsFirst) pdl_trigger();
+  pdl_wait();
+  if (C::kWaitsFirst) pdl_trigger();
+
+  const int place = row >= operands.rows ? -1 : C::kTopK ? operands.places[row] : int(row);
   const u8* from =
       operands.x + u64(row / greater(C::kTopK, 1)) * C::kIn * sizeof(typename C::Value);
   u8* to = operands.staged + u64(place) * kPaddedIn * sizeof(typename C::Staged);
@@ -66,24 +75,18 @@ DEVICE void stage_row(const InputOperands& operands, Shared& shared, u32 row, u3
     }
   };
   if constexpr (C::kQuantizes) {
+    if (place < 0) return;
     Quantizer<C, typename C::Staged, 1, kPaddedIn, C::kThreads, 0, C::kOrdered>().run(
         from, 1, to, 0, operands.activation_scales + place, shared.maxima, transform);
   } else {
-    const int k = (part * C::kThreads + threadIdx.x) * kPieceValues;
     ValuePiece<C> piece;
-    piece.load(from, k, C::kIn);
+    piece.load(from, k, row < operands.rows ? C::kIn : 0);
     transform(piece, k);
-    store_floats(to + k * sizeof(typename C::Staged), piece, k < C::kIn);
+    store_floats(to + k * sizeof(typename C::Staged), piece, place >= 0);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(C::kThreads)
     bitlinear_input_pass(const InputOperands operands) {
-  // With kWaitsFirst, all earlier kernels are done when the GEMM starts, so it may load its
-  // weights.
-  if (!C::kWaitsFirst) pdl_trigger();
-  pdl_wait();
-  if (C::kWaitsFirst) pdl_trigger();
-  stage_row<C>(operands, at<Shared>(shared_memory()), blockIdx.x / kRowBlocks,
-               blockIdx.x % kRowBlocks);
+  stage<C>(operands, at<Shared>(shared_memory()), blockIdx.x);
 }

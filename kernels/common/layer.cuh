@@ -57,6 +57,13 @@ template <class C>
 struct Layers {
   Operands<C> items[C::kLayers];
 
+  DEVICE int index_of(u32 block) const {
+    int index = 0;
+#pragma unroll
+    for (int i = 1; i < C::kLayers; i++) index += block >= items[i].first_block;
+    return index;
+  }
+
   DEVICE Operands<C> of_block(u32 block) const {
     Operands<C> operands = items[0];
     operands.first_block = 0;

@@ -7,6 +7,16 @@ DEVICE void prefetch_bytes(const void* first, const void* last) {
   if (begin < end) prefetch_to_l2(reinterpret_cast<const void*>(begin), int(end - begin));
 }
 
+template <class C>
+DEVICE void prefetch_scales(const Weight<C>& weight, int first_feature, int k_begin) {
+  const int base = C::kThreads - 1 - threadIdx.x;
+  if (C::kPrefetchK > 0 && !C::kMatrixScale && base < C::kBases && k_begin == 0) {
+    const typename C::Scale* scales = weight.row_scales(base, first_feature);
+    prefetch_bytes(scales,
+                   scales + lesser(C::kFeatures, weight.features - first_feature) * C::kGroups);
+  }
+}
+
 // Starts the first kPrefetchK inputs of a block's weights on their way to the L2 cache while the
 // previous kernel still runs. Unlike an early load, this stays right if that kernel is writing
 // them.
@@ -29,10 +39,5 @@ DEVICE void prefetch_weights(const Weight<C>& weight, int first_feature, int k_b
       prefetch_bytes(codes + k_begin / 4, codes + lesser(k_begin + C::kPrefetchK, k_end) / 4);
     });
   }
-  const int base = C::kThreads - 1 - threadIdx.x;
-  if (C::kPrefetchK > 0 && !C::kMatrixScale && base < C::kBases && k_begin == 0) {
-    const typename C::Scale* scales = weight.row_scales(base, first_feature);
-    prefetch_bytes(scales,
-                   scales + lesser(C::kFeatures, weight.features - first_feature) * C::kGroups);
-  }
+  prefetch_scales(weight, first_feature, k_begin);
 }

@@ -110,6 +110,13 @@ template <bool kWholeLine> DEVICE Words load_streaming(const void* global) {
   return words;
 }
 
+DEVICE Vector<u32, 2> load_pair_streaming(const void* global) {
+  Vector<u32, 2> words;
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1]) : "l"(global));
+  return words;
+}
+
 // Loads a float or a 16-bit value, and brings the rest of its 256 bytes to the L2 cache.
 template <class T> DEVICE T load_with_neighbours(const void* global) {
   if constexpr (kSame<T, float>) {
@@ -131,16 +138,6 @@ template <int kBytes> DEVICE void copy_async(void* shared, const void* global, i
   else
     asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
                  ::"r"(shared_address(shared)), "l"(global), "r"(valid), "n"(kBytes) : "memory");
-}
-
-// Copies 16 bytes that are read once, and whose neighbours are wanted soon.
-template <int kLine> DEVICE void copy_streaming(void* shared, const void* global) {
-  if constexpr (kLine == 128)
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;"
-               ::"r"(shared_address(shared)), "l"(global) : "memory");
-  else
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;"
-               ::"r"(shared_address(shared)), "l"(global) : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -93,8 +93,7 @@ DEVICE void store_ordered(u8* to, const Words (&vectors)[2], bool inside) {
 // Writes a piece as int8 in the order of pick_bytes, or as 16-bit floats in their own order.
 // kOrdered also interleaves the words of each 64 inputs, for gemm/code_ring.cuh.
 template <class Quantized, bool kOrdered, class Piece>
-DEVICE void store_quantized(u8* to, const Piece& x, const Quantization& quantization,
-                            bool inside) {
+DEVICE void store_quantized(u8* to, const Piece& x, const Quantization& quantization, bool inside) {
   if constexpr (kSame<Quantized, Int8>) {
     Words words;
 #pragma unroll
@@ -126,12 +125,8 @@ struct Quantizer {
 
   ValuePiece<C> kept[kKeep ? kTurns : 1];
 
-  // `maxima` is shared memory for kTokens * kTeamWarps floats.
-  DEVICE void run(const u8* x, int tokens, u8* to, int pitch, float* factors, float* maxima) {
-    run(x, tokens, to, pitch, factors, maxima, [](ValuePiece<C>&, int) {});
-  }
-
-  // All threads call transform(piece, k) together, on each piece as it is loaded.
+  // `maxima` is shared memory for kTokens * kTeamWarps floats. All threads call
+  // transform(piece, k) together, on each piece as it is loaded.
   template <class Transform>
   DEVICE void run(const u8* x, int tokens, u8* to, int pitch, float* factors, float* maxima,
                   Transform transform) {

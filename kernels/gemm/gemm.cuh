@@ -29,8 +29,8 @@ struct Gemm {
 
   // Each thread calls await_inputs(is_consumer) before its first read of global memory.
   template <class Await>
-  DEVICE static void run(const Operands<C>& operands, const TensorMap& map, Shared& shared,
-                         Schedule<C> schedule, Await await_inputs) {
+  DEVICE static void run(const Operands<C>& operands, const TensorMap& map, const TensorMap&,
+                         Shared& shared, Schedule<C> schedule, Await await_inputs) {
     Partials& partials = at<Partials>(shared.partials);
     const Weight<C>& weight = operands.weight;
     const int k_begin = cluster_rank<C::kSplitK>() * C::kRankK, warp = threadIdx.x / 32;

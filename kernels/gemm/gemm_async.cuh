@@ -18,14 +18,13 @@ struct GemmAsyncTraits : GemmTraits<Config> {
   static constexpr bool kScaleSums = !Config::kScaleLast && !Config::kFold;
   using BatchSums = typename Base::Accumulators;
   using Sum = Choose<kScaleSums, float, typename Base::Sum>;
-  using Accumulators = Sum[Config::kTiles][Config::kTokens / 2];
+  using Accumulators = Sum[1][Config::kTokens / 2];
 
   static constexpr int kConsumerWarps = Base::kWarps * Config::kParts;
   static constexpr int kThreads = 32 * (kConsumerWarps + Config::kProducerWarps);
   static constexpr int kStageK = Config::kStageSteps * Base::kStepK;
-  static_assert(kTileK % kStageK == 0 && kStageK % Config::kBatchK == 0);
+  static_assert(kSlotK % kStageK == 0 && kStageK % Config::kBatchK == 0);
   static_assert(Config::kScaleLast || Config::kGroup % Config::kBatchK == 0);
-  static_assert(Config::kOrdered || !Config::kInt8);
 };
 
 template <class C>
@@ -33,21 +32,23 @@ struct GemmAsync {
   using Partials = PartialSums<C::kSplitK, C::kParts, C::kWarps * C::kEights, C::kTiles>;
   using Registers = RegisterSplit<C, C::kConsumerWarps, C::kProducerWarps>;
   static constexpr bool kSplit = C::kSplitK * C::kParts > 1;
-  static constexpr int kBatches = C::kPartK / C::kBatchK, kTileBatches = kTileK / C::kBatchK;
+  static constexpr int kBatches = C::kPartK / C::kBatchK, kSlotBatches = kSlotK / C::kBatchK;
 
   struct Shared {
     alignas(16) u8 tokens[C::kParts][C::kStages * C::kStageBytes];
-    typename CodeRing<C>::Slots codes[C::kConsumerWarps];
+    alignas(16) typename CodeRing<C>::Slots codes[C::kConsumerWarps];
     TokenTerms<C> token_terms[C::kConsumerWarps];
     alignas(16) u8 partials[kSplit ? sizeof(Partials) : 16];
     typename TokenRing<C>::Barriers barriers[C::kParts];
+    typename CodeRing<C>::Barriers code_barriers[C::kConsumerWarps];
   };
 
   // Each thread calls await_inputs(is_consumer) before it reads the input, and without kEarly
   // before it reads the weights.
   template <class Await>
-  DEVICE static void run(const Operands<C>& operands, const TensorMap& map, Shared& shared,
-                         Schedule<C> schedule, Await await_inputs) {
+  DEVICE static void run(const Operands<C>& operands, const TensorMap& map,
+                         const TensorMap& codes_map, Shared& shared, Schedule<C> schedule,
+                         Await await_inputs) {
     const int warp = warp_index(), producer = warp - C::kConsumerWarps;
     const int part = (producer < 0 ? warp / C::kWarps : producer) % C::kParts;
     const int rank_k = cluster_rank<C::kSplitK>() * C::kParts * C::kPartK;
@@ -57,6 +58,7 @@ struct GemmAsync {
     if (tile.first_token == 0)
       prefetch_weights(operands.weight, tile.first_feature, rank_k,
                        lesser(rank_k + C::kParts * C::kPartK, C::kIn));
+    if (producer < 0) CodeRing<C>::open(shared.code_barriers[warp], codes_map);
     TokenRing<C> tokens(shared.tokens[part], shared.barriers[part], map, produces);
     Partials& partials = at<Partials>(shared.partials);
     partials.open();
@@ -71,8 +73,8 @@ struct GemmAsync {
       partials.await_opening();
     } else {
       Registers::become_consumer();
-      const int warp_feature = warp % C::kWarps * 16 * C::kTiles;
-      CodeRing<C> codes(operands.weight, shared.codes[warp]);
+      const int warp_feature = warp % C::kWarps * 16;
+      CodeRing<C> codes(operands.weight, codes_map, shared.codes[warp], shared.code_barriers[warp]);
       codes.aim(tile.first_feature + warp_feature, k_begin);
       if (C::kEarly) codes.fill();
       await_inputs(true);
@@ -103,15 +105,15 @@ struct GemmAsync {
     typename C::BatchSums batch_sums;
     CodeBatch<C> batch;
     typename CodeBatch<C>::Fragments fragments[2];
-    float scales[2][C::kLaneFeatures];
+    float scales[2][2];
 
     DEVICE void run() {
       if constexpr (!C::kScaleSums) pin_all(sums);
       codes.read(batch, 0);
       prepare(0);
 #pragma unroll 1
-      for (int k_tile = 0; k_tile < kBatches / kTileBatches; k_tile++) multiply<kTileBatches>();
-      multiply<kBatches % kTileBatches>();
+      for (int slot = 0; slot < kBatches / kSlotBatches; slot++) multiply<kSlotBatches>();
+      multiply<kBatches % kSlotBatches>();
     }
 
     DEVICE void finish() {
@@ -121,10 +123,13 @@ struct GemmAsync {
    private:
     DEVICE void prepare(int index) {
       batch.dequantize(fragments[index % 2]);
+      // Without the pins that work sinks below the wait, or in among the next wgmmas.
 #pragma unroll
-      for (int row = 0; row < C::kLaneFeatures; row++)
-        if constexpr (C::kScaleSums) scales[index % 2][row] = to_float(batch.scales[row]);
-      codes.read(batch, index % kTileBatches + 1);
+      for (int i = 0; i < sizeof(fragments[0]) / 4; i++) pin(fragments[index % 2][i / 4][i % 4]);
+#pragma unroll
+      for (int row = 0; row < 2; row++)
+        if constexpr (C::kScaleSums) scales[index % 2][row] = __uint_as_float(batch.scales[row]);
+      codes.read(batch, index % kSlotBatches + 1);
     }
 
     template <int kCount>
@@ -141,45 +146,32 @@ struct GemmAsync {
         } else {
           issue(batch_sums, index, k);
           prepare(index + 1);
-          pin_fragments(index + 1);
           tokens.drain(ends_stage);
-          add_scaled(batch_sums, scales[index % 2]);
+          add_scaled(scales[index % 2]);
         }
       }
-    }
-
-    DEVICE void pin_fragments(int index) {
-#pragma unroll
-      for (auto& of_wgmma : fragments[index % 2])
-#pragma unroll
-        for (int i = 0; i < 4 * C::kTiles; i++) pin(of_wgmma[i / 4][i % 4]);
     }
 
     // `k` counts from the start of the stage.
     template <class Sums>
     DEVICE void issue(Sums& into, int index, int k) {
-      constexpr int kSize = sizeof(typename C::Operand);
+      constexpr int kSize = sizeof(typename C::Operand), kCount = C::kBatchK * kSize / 32;
       const u64 stage = wgmma_tile(tokens.stage_address(), 1024);
       wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < C::kBatchK * kSize / 32; i++) {
+      for (int i = 0; i < kCount; i++) {
         const int byte = k * kSize + 32 * i;
         const u64 b = stage + (byte / kStepBytes * C::kTileBytes + byte % kStepBytes) / 16;
-#pragma unroll
-        for (int tile = 0; tile < C::kTiles; tile++)
-          wgmma<typename C::Mma>(into[tile], fragments[index % 2][i][tile], b,
-                                 i > 0 || !C::kScaleSums);
+        wgmma<typename C::Mma>(into[0], fragments[index % 2][i], b, i > 0 || !C::kScaleSums);
       }
       wgmma_commit();
     }
 
-    DEVICE void add_scaled(typename C::BatchSums& done, const float (&by_row)[C::kLaneFeatures]) {
-      pin_all(done);
+    DEVICE void add_scaled(const float (&by_row)[2]) {
+      pin_all(batch_sums);
 #pragma unroll
-      for (int tile = 0; tile < C::kTiles; tile++)
-#pragma unroll
-        for (int i = 0; i < C::kTokens / 2; i++)
-          sums[tile][i] = fmaf(float(done[tile][i]), by_row[2 * tile + i / 2 % 2], sums[tile][i]);
+      for (int i = 0; i < C::kTokens / 2; i++)
+        sums[0][i] = fmaf(float(batch_sums[0][i]), by_row[i / 2 % 2], sums[0][i]);
     }
   };
 };

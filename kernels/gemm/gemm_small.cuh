@@ -28,19 +28,16 @@ struct GemmSmallTraits : Config {
   static constexpr int kFragmentWords = 4 * sizeof(Operand);
   using Fragment = Vector<u32, kFragmentWords>;
 
-  // Scales take one of three roads. A single one waits for the end (kScaleLast). Or they are folded
-  // into 16-bit weights, which sums the bases before the tensor cores see them; float16 has the
-  // range for that only if the scales are float16 too. Or they multiply the sums of each 64 inputs.
-  static constexpr bool kFold =
-      !Config::kScaleLast &&
-      (kSame<Incoming, BFloat16> || kSame<Incoming, Half> && kSame<typename Config::Scale, Half>);
-  static constexpr bool kScaleSums = !Config::kScaleLast && !kFold;
+  // Scales take one of three roads. A single one waits for the end (kScaleLast). With kFold they go
+  // into 16-bit weights, which sums the bases before the tensor cores see them. Or they multiply
+  // sums.
+  static constexpr bool kScaleSums = !Config::kScaleLast && !Config::kFold;
   // Tensor cores truncate as they add, which float32 results would show; int32 sums can overflow.
   static constexpr bool kSumInPlace =
       !kScaleSums && kTerms == 1 && !(Config::kInt8 && Config::kIn >= 1 << 18);
-  // One instruction mixes a word from each lane of a quad. A lane takes four neighbouring words of
-  // the K tile, unless those that are mixed must share a group.
-  static constexpr bool kInterleave = kScaleSums && Config::kGroups > 1 && Config::kGroup % kTileK;
+  // One instruction mixes a word from each lane of a quad, and scaled sums must stay in one group.
+  // So a lane takes its four words of a K tile in runs of kRun, and kSumWords are summed at a time.
+  static constexpr int kSumWords = kTerms == 1 && Config::kBases == 1 ? Config::kRun : 1;
 
   static constexpr int kThreads = 32 * Config::kFeatures / (16 * Config::kTiles) * Config::kWarpsK;
   static constexpr int kTokenTiles = ceil_div(Config::kTokens, 8);
@@ -113,8 +110,12 @@ struct GemmSmall {
         staged_offset<typename C::Operand>(part * kTileK + first_input<C>(threadIdx.x % 4, 0));
     pin(lane_offset);
     if (C::kPrefetchK > 0 && share.first_token == 0) {
-      if constexpr (C::kPrefetchK < C::kIn) weights.prefetch(share.k_end);
-      else prefetch_weights(weight, share.first_feature, share.k_begin, C::kIn);
+      if constexpr (C::kPrefetchK < C::kIn) {
+        weights.prefetch(share.k_end);
+        if (C::kGroups > 1) prefetch_scales(weight, share.first_feature, share.k_begin);
+      } else {
+        prefetch_weights(weight, share.first_feature, share.k_begin, C::kIn);
+      }
     }
     shared.partials().open();
   }
@@ -128,7 +129,8 @@ struct GemmSmall {
     if constexpr (C::kQuantizeHere) {
       Quantizer<C, Int8, C::kTokens, C::kRankK, C::kThreads, 16>().run(
           operands.x + u64(share.first_token) * C::kIn * sizeof(typename C::Value), share.tokens,
-          shared.bytes, C::kPitch, shared.activation_scales, shared.maxima);
+          shared.bytes, C::kPitch, shared.activation_scales, shared.maxima,
+          [](ValuePiece<C>&, int) {});
     } else if (C::kInt8 && threadIdx.x < share.tokens) {
       activation_scale = operands.activation_scales[share.first_token + threadIdx.x];
     }

@@ -13,10 +13,12 @@ struct GroupedOperands {
 };
 
 extern "C" __global__ void __launch_bounds__(C::kThreads, C::kResidentBlocks)
-    bitlinear_grouped_gemm(const GroupedOperands grouped, const __grid_constant__ TensorMap map) {
+    bitlinear_grouped_gemm(const GroupedOperands grouped,
+                           const __grid_constant__ TensorMaps<C> maps) {
   pdl_wait();
   pdl_trigger();
   const Schedule<C> schedule(grouped.routes, blockIdx.x, gridDim.x);
   if (schedule.is_done()) return;
-  Body::run(grouped.operands, map, at<Body::Shared>(shared_memory()), schedule, [](bool) {});
+  Body::run(grouped.operands, maps.tokens(), maps.codes(0), at<Body::Shared>(shared_memory()),
+            schedule, [](bool) {});
 }

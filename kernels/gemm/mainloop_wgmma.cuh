@@ -15,14 +15,15 @@ struct WgmmaMainloop : TokenRing<C>, RegisterSplit<C, C::kWarps, 4> {
   // `half_step` counts from the start of the stage.
   DEVICE void multiply(typename C::Accumulators& sums, const typename C::Fragments& fragments,
                        int half_step) {
-    const u32 tile = this->stage_address() +
+    // As a 64-bit sum, each descriptor takes one instruction and not three.
+    const u64 tile = wgmma_tile(this->stage_address(), 1024) +
                      (half_step / 2 * C::kTileBytes + half_step % 2 * kStepBytes / 2) / 16;
     wgmma_fence();
 #pragma unroll
     for (int slice = 0; slice < 2; slice++)
 #pragma unroll
       for (int i = 0; i < C::kTiles; i++)
-        wgmma<typename C::Mma>(sums[i], fragments[slice][i], wgmma_tile(tile + 2 * slice, 1024));
+        wgmma<typename C::Mma>(sums[i], fragments[slice][i], tile + 2 * slice);
     wgmma_commit();
   }
 };

@@ -7,7 +7,7 @@
 // The first input of the K tile that faces a word of a lane's codes.
 template <class C>
 DEVICE int first_input(int member, int word) {
-  return C::kInterleave ? 64 * word + 16 * member : 64 * member + 16 * word;
+  return (word / C::kRun * 4 + member) * 16 * C::kRun + word % C::kRun * 16;
 }
 
 // A lane's weights of one K tile. Row r is feature 8r + quad of the warp's.
@@ -52,7 +52,12 @@ struct WeightStream {
   DEVICE void fetch(int k_end) {
     each_row(k_end, [&](int base, int row, const u8* row_codes, const typename C::Scale* scale) {
       CodePiece<C>& piece = fetched.codes[base][row];
-      if constexpr (C::kInterleave) {
+      if constexpr (C::kRun == 2) {
+#pragma unroll
+        for (int run = 0; run < 2; run++)
+          if (run == 0 || C::kIn % kTileK == 0 || k + 128 < C::kIn)
+            at<Vector<u32, 2>>(&piece.loaded[2 * run]) = load_pair_streaming(row_codes + 32 * run);
+      } else if constexpr (C::kRun == 1) {
 #pragma unroll
         for (int word = 0; word < 4; word++)
           piece.loaded[word] = load_piece<C::kRowBytes, 1>(row_codes + 16 * word,
@@ -71,10 +76,11 @@ struct WeightStream {
   template <class Visit>
   DEVICE void each_row(int k_end, Visit visit) const {
     const int features = k < k_end ? features_left : 0;
-    const u32 group = C::kGroups == 1 ? 0
-                      : C::kInterleave
-                          ? lesser((k + threadIdx.x % 4 * 48) / C::kGroup, C::kGroups - 1)
-                          : k / C::kGroup;
+    const u32 group =
+        C::kGroups == 1 ? 0
+        : C::kRun < 4
+            ? lesser((k + threadIdx.x % 4 * (64 - 16 * C::kRun)) / C::kGroup, C::kGroups - 1)
+            : k / C::kGroup;
 #pragma unroll
     for (int base = 0; base < C::kBases; base++)
 #pragma unroll
@@ -113,6 +119,7 @@ struct WarpProduct {
 
   // `inputs` points to this lane's first input of its quad's first token.
   DEVICE void multiply(const u8* inputs, int pitch) {
+    typename C::Sum sums[C::kTiles][C::kTokenTiles][4];
 #pragma unroll
     for (int word = 0; word < 4; word++) {
       Fragments tokens;
@@ -129,7 +136,8 @@ struct WarpProduct {
           accumulate(totals[tile], tile, 0, word, tokens);
         } else {
 #pragma unroll
-          for (int base = 0; base < C::kBases; base++) add_scaled(tile, base, word, tokens);
+          for (int base = 0; base < C::kBases; base++)
+            add_scaled(sums[tile], tile, base, word, tokens);
         }
       }
     }
@@ -163,15 +171,19 @@ struct WarpProduct {
       }
   }
 
-  DEVICE void add_scaled(int tile, int base, int word, const Fragments& tokens) {
-    typename C::Sum sums[C::kTokenTiles][4] = {};
+  DEVICE void add_scaled(typename C::Sum (&sums)[C::kTokenTiles][4], int tile, int base, int word,
+                         const Fragments& tokens) {
+#pragma unroll
+    for (int i = 0; i < 4 * C::kTokenTiles; i++)
+      if (word % C::kSumWords == 0) sums[i / 4][i % 4] = 0;
     accumulate(sums, tile, base, word, tokens);
+    if ((word + 1) % C::kSumWords) return;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       float scale = C::kScaleLast ? 1.f : __uint_as_float(scales[base][2 * tile + half]);
       // The lane that loaded first is sure to have loaded at all.
       if constexpr (!C::kScaleLast)
-        scale = __shfl_sync(~0u, scale, threadIdx.x % 32 / 4 * 4 + (C::kInterleave ? word : 0));
+        scale = __shfl_sync(~0u, scale, threadIdx.x % 32 / 4 * 4 + word / C::kRun * C::kRun);
 #pragma unroll
       for (int i = 0; i < 2 * C::kTokenTiles; i++)
         totals[tile][i / 2][2 * half + i % 2] += scale * float(sums[i / 2][2 * half + i % 2]);

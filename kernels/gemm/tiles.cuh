@@ -72,3 +72,12 @@ struct Schedule {
     return {expert * C::kExpertFeatures + column, column, down * C::kTokens};
   }
 };
+
+// The tokens, then with kAsync the codes of each layer.
+template <class C>
+struct TensorMaps {
+  TensorMap items[1 + (C::kAsync ? C::kLayers : 0)];
+
+  DEVICE const TensorMap& tokens() const { return items[0]; }
+  DEVICE const TensorMap& codes(int layer) const { return items[C::kAsync ? 1 + layer : 0]; }
+};

@@ -53,11 +53,9 @@ def wgmma(features=64, tokens=32, split_k=1, stage_steps=1, prefetch_k=0):
     return Gemm(features, tokens, split_k, prefetch_k, 1, 1, 3, stage_steps, True)
 
 
-def gemm_async(
-    features=64, tokens=32, split_k=1, tiles=1, parts=1, batch_k=128, fold=False, ordered=False
-):
-    tile = (features, tokens, split_k, 0, 1, tiles, 2, 2, True)
-    return GemmAsync(*tile, parts, 3, batch_k, fold, ordered, early=False)
+def gemm_async(features=64, tokens=32, split_k=1, parts=1, batch_k=128, fold=False):
+    tile = (features, tokens, split_k, 0, 1, 1, 2, 2, True)
+    return GemmAsync(*tile, parts, 2, batch_k, fold, early=False)
 
 
 def gemm_cluster(tokens=32, slots=3, stages=4):
@@ -127,19 +125,17 @@ def random_settings(family, seed):
         variant = wgmma(features, tokens, split_k, pick([1, 2]) if tokens <= 32 else 1, prefetch_k)
     elif family == "gemm_async":
         bases, k = 1, pick([64, 192, 384, 576, 896, 1024, 1600, 2688])
-        group = (128, "row", 64, 128, "matrix", 128)[seed % 6]
+        group = (128, "row", 64, 192, "matrix", 512)[seed % 6]
         scaled = isinstance(group, int) and k > group
         folds = activations == "float" and (dtype == BFLOAT or scale == HALF) and pick([0, 1])
-        tiles, parts, tokens = pick([1, 2]), pick([1, 1, 2]), pick([16, 32, 64])
+        features, parts = pick([(64, 1), (64, 2), (128, 1), (192, 1)])
         variant = gemm_async(
-            64 * tiles * pick([1, 3 - parts]),
-            tokens if tiles == 1 else 16,
-            pick([1, 1, 2, 3]),
-            tiles,
+            features,
+            pick([16, 32, 48]),
+            pick([1, 1, 2, 4]),
             parts,
-            64 if group == 64 else pick([64, 128]),
+            64 if group in (64, 192) else pick([64, 128]),
             bool(scaled and folds),
-            pick([False, True]),
         )
     elif family == "gemm_cluster":
         fitting = [(32, 3, 4), (64, 4, 6), (192, 3, 4)]

@@ -14,9 +14,9 @@ from forced import BFLOAT, FLOAT, HALF, gemm_small, gemv, problem
 from tiny_decoders import engine_logits, tiny_model
 
 from bitlinear.backends.base import BackendUnavailable
-from bitlinear.backends.cuda import compiler, products
+from bitlinear.backends.cuda import compiler, grouped, input_pass, products
 from bitlinear.backends.cuda.interface import KNOWN_HARDWARE, Kernel
-from bitlinear.backends.cuda.planner.plan import plan
+from bitlinear.backends.cuda.planner.plan import plan, plan_grouped
 from bitlinear.backends.cuda.source import config_struct
 
 pytest.importorskip("cuda.bindings.nvrtc")
@@ -25,6 +25,7 @@ SOURCE = gemv().source(problem(16, 512))
 CALLS = [
     *((problem(4096, 4096), rows) for rows in (1, 16, 128, 2048)),
     *((problem(2560, 6912, activations="int8", dtype=HALF), rows) for rows in (1, 4, 16, 2048)),
+    *((problem(4096, 4096, 1, 128, "int8"), rows) for rows in (16, 2048)),
     *((problem(4096, 4096, 3, 64, bias=FLOAT), rows) for rows in (1, 16, 128, 1024)),
     *((problem(4096, 4096, 4, 128, dtype=dtype), 8192) for dtype in (BFLOAT, FLOAT)),
     (problem(13824, 2560, 3, 64, dtype=FLOAT), 16),
@@ -38,18 +39,34 @@ def test_every_family_compiles_into_good_code(hardware):
     for settings, rows in CALLS:
         variant = plan(settings, rows, hardware, may_unpack=True)
         for kernel in products.kernels_of(variant, settings):
-            log = compiler.compile_source(
+            _, ptx, log = compiler.compile_source(
                 kernel.source, compiler.architecture(hardware.capability)
-            ).log
+            )
             families.add(kernel.name.removeprefix("bitlinear_"))
             assert "warning" not in log and "Performance Loss" not in log, (variant, log)
+            assert " 0 bytes stack frame" in log or " 0 bytes spill" not in log, (variant, log)
             assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= spills, (variant, log)
-            if kernel.name == "bitlinear_gemm" and variant.wgmma:
+            if "setmaxnreg" in ptx:
                 # Warps that claim more registers than their block was launched with wait for ever.
                 launched = 65536 // (kernel.threads * variant.resident_blocks) // 8 * 8
                 assert f"Used {launched} registers" in log
     everywhere = {"gemv", "gemm_small", "gemm", "input_pass", "unpack"}
     assert families == everywhere | ({"gemm_cluster"} if hardware.is_hopper else set())
+
+
+@pytest.mark.parametrize("hardware", KNOWN_HARDWARE.values(), ids=KNOWN_HARDWARE)
+def test_the_kernels_of_rotation_and_experts_compile(hardware):
+    settings = problem(1024, 2048, 1, 128, "int8")
+    variant = plan_grouped(settings, 256, hardware)
+    rotation = input_pass.input_pass_of(variant, settings, rotation=1024, top_k=8)
+    for kernel in (
+        grouped.routes_kernel(variant, settings, 64),
+        input_pass.input_pass_kernel(rotation, settings),
+        grouped.grouped_kernel(variant, settings),
+    ):
+        log = compiler.compile_source(kernel.source, compiler.architecture(hardware.capability)).log
+        assert "warning" not in log and "Performance Loss" not in log, log
+        assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64 * hardware.is_hopper, log
 
 
 @pytest.mark.parametrize("hardware", KNOWN_HARDWARE.values(), ids=KNOWN_HARDWARE)

@@ -28,7 +28,7 @@ def check_experts(target, product, settings, experts, top_k, choices):
 @pytest.mark.parametrize(
     ("variant", "settings", "experts", "top_k"),
     [
-        (gemm_async(tokens=16, ordered=True), problem(96, 384, group=128), 5, 2),
+        (gemm_async(tokens=16), problem(96, 384, group=128), 5, 2),
         (gemm_async(), problem(64, 256, group=128, activations="int8"), 33, 1),
         (wgmma(), problem(37, 100, 2, 64, dtype=HALF), 3, 4),
         (mma(), problem(70, 320, activations="int8"), 32, 2),

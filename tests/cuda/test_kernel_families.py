@@ -1,6 +1,7 @@
 """Each kernel family, forced, against float64."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from reference import Case
 
 from bitlinear import PackedTensor
 from bitlinear.backends.cuda import products
+from bitlinear.backends.cuda.input_pass import Stager
 
 SWEPT = ("gemv", "gemm_small", "wgmma", "gemm_async", "gemm_cluster", "mma", "unpack")
 FUSED = [name for name in FAMILIES if name != "unpack"]
@@ -71,6 +73,34 @@ def test_int32_sums_of_each_group_are_scaled_exactly(target):
     x = case.input(33, dtype=BFLOAT)
     out = target.run(usable(target, gemm_async()), settings, case, x)
     assert (out == case.expected(x).to(BFLOAT)).float().mean() > 0.995
+
+
+def test_layers_that_share_a_launch_each_have_their_own_codes(target):
+    widths, variant = (64, 70), replace(usable(target, gemm_async()), layers=2)
+    settings = problem(2, 640, 1, 128, "int8")
+    cases = [target.case(settings._replace(out_features=width)) for width in widths]
+    x = cases[0].input(5, dtype=BFLOAT)
+    outs = [x.new_full((5, width), torch.nan) for width in widths]
+    staged = Stager(variant, settings, target.gpu)(x, 5)
+    weights = [(case.packed.data.data_ptr(), len(case.dense)) for case in cases]
+    operands = []
+    for first_block, (case, out) in enumerate(zip(cases, outs, strict=True)):
+        operands += [
+            staged.address,
+            out.data_ptr(),
+            staged.activation_scales_address,
+            5,
+            first_block,
+        ]
+        operands += [case.packed.data.data_ptr(), case.packed.scales.data_ptr(), 0, out.shape[1]]
+    maps = (*staged.tensor_map, *variant.code_maps(settings, target.gpu, weights))
+    target.gpu.load(products.kernel_of(variant, settings))(3, *operands, *maps)
+    for case, out in zip(cases, outs, strict=True):
+        case.check(x, out)
+
+
+def test_the_small_gemm_scales_the_sums_of_half_a_k_tile(target):
+    check_settings(target, gemm_small(64, tiles=2), problem(65, 1376, 1, 128, "int8"), [15])
 
 
 def plainest_group(family):

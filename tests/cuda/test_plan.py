@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 from forced import BFLOAT, FLOAT, HALF, needs_hopper, problem
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from reference import DTYPES
 
-from bitlinear.backends.cuda import products, self_test
+from bitlinear.backends.cuda import grouped, products, self_test
 from bitlinear.backends.cuda.interface import KNOWN_HARDWARE, Hardware
-from bitlinear.backends.cuda.planner.plan import plan
+from bitlinear.backends.cuda.planner.plan import plan, plan_grouped
 
 H100 = KNOWN_HARDWARE["h100"]
 HARDWARE = [
@@ -52,6 +52,15 @@ def test_every_plan_can_launch(settings, rows, hardware, may_unpack):
         assert variant.features <= variant.block_threads()
     elif variant.family != "unpack":
         assert settings.dtype != FLOAT
+
+
+@settings(max_examples=300)
+@given(problems, st.integers(1, 1024), st.sampled_from(HARDWARE))
+def test_every_grouped_plan_can_launch(settings, share, hardware):
+    assume(grouped.can_group(settings, 64))
+    variant = plan_grouped(settings, share, hardware)
+    assert hardware.is_hopper or not needs_hopper(variant)
+    assert variant.shared_bytes(settings) <= hardware.shared_bytes
 
 
 @pytest.mark.parametrize(
@@ -114,7 +123,7 @@ def test_planned_product_on_the_emulator(emulated, activations):
 @pytest.mark.parametrize("hardware", KNOWN_HARDWARE.values(), ids=KNOWN_HARDWARE)
 def test_the_doctors_trials_force_every_family(hardware):
     trials = self_test.of_every_family(SimpleNamespace(hardware=hardware))
-    hopper = {"gemm_cluster"} if hardware.is_hopper else set()
+    hopper = {"gemm_cluster", "gemm_async"} if hardware.is_hopper else set()
     assert {trial.family for trial in trials} >= {"gemv", "gemm_small", "gemm", "unpack", *hopper}
 
 

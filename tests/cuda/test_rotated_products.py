@@ -20,7 +20,7 @@ def check_rotated(target, product, settings, block_size, rows):
 @pytest.mark.parametrize(
     ("variant", "settings", "block_size"),
     [
-        (gemm_async(ordered=True), problem(70, 2048, group=128), 1024),
+        (gemm_async(), problem(70, 2048, group=128), 1024),
         (gemm_async(), problem(64, 3072, group=128, activations="int8"), 1024),
         (gemm_async(), problem(64, 320, activations="int8", dtype=HALF), 64),
         (wgmma(), problem(65, 768, 2, 64, bias=HALF, dtype=HALF), 256),

@@ -26,7 +26,10 @@ def test_the_rivals_cover_every_family_and_can_launch(shape, layer_format):
         assert {variant.family for variant in variants} >= families
         assert len(set(variants)) == len(variants) <= 20
         if 4 <= rows <= 32:
-            assert {variant.family for variant in variants} == {"gemm_small", "gemm"}
+            assert {variant.family for variant in variants} - {"gemm_async"} == {
+                "gemm_small",
+                "gemm",
+            }
         for variant in variants:
             for kernel in products.kernels_of(variant, problem):
                 assert kernel.threads <= 1024 and kernel.shared_bytes <= H100.shared_bytes

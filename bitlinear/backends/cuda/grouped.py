@@ -42,7 +42,9 @@ def planned(problem: Problem, experts: int, top_k: int, device: Device) -> Group
 
 
 def grouped_kernel(variant: Gemm, problem: Problem) -> Kernel:
-    return kernel_of(variant, problem)._replace(arguments=OPERANDS + "3Q128s", exclusive_sm=False)
+    kernel = kernel_of(variant, problem)
+    arguments = kernel.arguments.replace(OPERANDS, OPERANDS + "3Q")
+    return kernel._replace(arguments=arguments, exclusive_sm=False)
 
 
 def routes_kernel(variant: Gemm, problem: Problem, experts: int) -> Kernel:
@@ -90,6 +92,7 @@ def build(
         blocks = min(variant.blocks(problem.out_features, padded), most_blocks)
         operands = (staged.address, out.data_ptr(), staged.activation_scales_address, padded, 0)
         weight = (codes.data_ptr(), scales.data_ptr(), 0, features)
-        multiply(blocks, *operands, *weight, *routes, *staged.tensor_map)
+        code_maps = variant.code_maps(problem, device, [(codes.data_ptr(), features)])
+        multiply(blocks, *operands, *weight, *routes, *staged.tensor_map, *code_maps)
 
     return product

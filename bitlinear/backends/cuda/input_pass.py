@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from bitlinear.backends.base import Problem
-from bitlinear.backends.cuda.interface import Device, Kernel
+from bitlinear.backends.cuda.interface import Device, Kernel, Launch
 from bitlinear.backends.cuda.variants import Gemm, InputPass, Tiled, Variant, round_up
 
 ALIGNMENT = 16
@@ -54,7 +55,7 @@ def input_pass_kernel(input_pass: InputPass, problem: Problem) -> Kernel:
     )
     source, threads = input_pass.source(inputs_only), input_pass.threads(problem)
     shared_bytes = input_pass.shared_bytes(problem)
-    return Kernel("bitlinear_input_pass", source, threads, shared_bytes, "5Q")
+    return Kernel("bitlinear_input_pass", source, threads, shared_bytes, "5QI4x")
 
 
 class Stager:
@@ -71,8 +72,9 @@ class Stager:
             self.padding = self.row_bytes // problem.dtype.itemsize - self.width
         else:
             self.row_bytes = round_up(self.width, InputPass.PIECE) * self.input_pass.staged.itemsize
-            self.launch = device.load(input_pass_kernel(self.input_pass, problem))
-            self.row_blocks = self.input_pass.row_blocks(problem)
+            self.kernel, self.device = input_pass_kernel(self.input_pass, problem), device
+            self.launcher = lru_cache(maxsize=1024)(self._launcher)
+            self.row_pieces, self.block_pieces = self.input_pass.row_share(problem)
 
     def __call__(
         self,
@@ -83,7 +85,7 @@ class Stager:
         fill: Callable[[int, int], None] | None = None,
     ) -> StagedInput:
         """A caller's `fill(address, activation_scales_address)` may stand in for the pass."""
-        scales_at, blocks = 0, rows
+        scales_at, given = 0, rows
         if self.input_pass is not None:
             places_at, rows = order or (0, rows)
             signs = signs if signs is None else aligned(signs)
@@ -93,7 +95,15 @@ class Stager:
             addresses = (staged.data_ptr(), scales_at)
             if fill is None:
                 signs_at = 0 if signs is None else signs.data_ptr()
-                self.launch(blocks * self.row_blocks, x.data_ptr(), *addresses, signs_at, places_at)
+                blocks = -(-given * self.row_pieces // self.block_pieces)
+                self.launcher(blocks)(
+                    blocks,
+                    x.data_ptr(),
+                    *addresses,
+                    signs_at,
+                    places_at,
+                    given,
+                )
             else:
                 fill(*addresses)
             x = staged
@@ -104,3 +114,13 @@ class Stager:
             return StagedInput(x, x_at, scales_at, ())
         described = self.tensor_map(x_at, rows, self.row_bytes, gemm.tokens) if gemm.wgmma else b""
         return StagedInput(x, x_at, scales_at, (described,))
+
+    def _launcher(self, blocks: int) -> Launch:
+        """Left alone, the blocks of a short pass pile up on the few SMs that the GEMM before it
+        leaves idle. Claiming shared memory spreads them. That costs the next GEMM its L1 cache,
+        which only wgmma's can spare."""
+        hardware, claim = self.device.hardware, 0
+        if self.gemm is not None and self.gemm.wgmma and blocks <= 4 * hardware.num_sms:
+            claim = hardware.shared_bytes * 2 // 9 * (2 if blocks <= 2 * hardware.num_sms else 1)
+        shared_bytes = max(self.kernel.shared_bytes, claim)
+        return self.device.load(self.kernel._replace(shared_bytes=shared_bytes))

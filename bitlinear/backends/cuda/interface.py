@@ -39,7 +39,7 @@ class Kernel(NamedTuple):
     source: str
     threads: int
     shared_bytes: int
-    arguments: str  # a `struct` format: the first parameter, then a TensorMap if there is one
+    arguments: str  # a `struct` format: the first parameter, then any tensor maps
     cluster_size: int = 1  # blocks in a cluster
     exclusive_sm: bool = False  # whether each block gets its own SM, where there are enough
 
@@ -55,4 +55,4 @@ class Device(Protocol):
         """Compile the kernel, or find it in the cache."""
 
     def tensor_map(self, address: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
-        """Describe a matrix to the copy engine, in swizzled boxes that are 128 bytes wide."""
+        """Describe a matrix to TMA, in swizzled boxes that are 128 bytes wide."""

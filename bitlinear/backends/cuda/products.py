@@ -16,7 +16,7 @@ from bitlinear.backends.cuda.input_pass import (
 )
 from bitlinear.backends.cuda.interface import Device, Kernel
 from bitlinear.backends.cuda.planner.plan import plan
-from bitlinear.backends.cuda.variants import Gemm, Tiled, Unpack, Variant
+from bitlinear.backends.cuda.variants import Gemm, GemmAsync, Tiled, Unpack, Variant
 
 # struct Operands in kernels/common/layer.cuh: x, out, activation_scales, tokens, first_block,
 # then the weight's codes, scales, bias and features.
@@ -59,12 +59,13 @@ def kernel_of(variant: Variant, problem: Problem, rotation: int = 0) -> Kernel:
     if isinstance(variant, Unpack):
         return unpacking.unpack_kernel(variant, problem)
     assert isinstance(variant, Tiled)
+    tensor_maps = isinstance(variant, Gemm) + variant.layers * isinstance(variant, GemmAsync)
     return Kernel(
         f"bitlinear_{variant.entry}",
         variant.source(problem),
         variant.block_threads(),
         variant.shared_bytes(problem),
-        OPERANDS * variant.layers + _TENSOR_MAP * isinstance(variant, Gemm),
+        OPERANDS * variant.layers + _TENSOR_MAP * tensor_maps,
         variant.cluster_size,
         variant.exclusive_sm(problem) or rotation > 0,
     )
@@ -121,8 +122,17 @@ def _tiled(
             return launch(blocks, x_at, out.data_ptr(), 0, rows, 0, *weight)
         x, x_at, activation_scales_at, tensor_map = stage(x, rows, signs)
         blocks = min(blocks, most_blocks)
+        code_maps = variant.code_maps(problem, device, [(codes_at, features)])
         return launch(
-            blocks, x_at, out.data_ptr(), activation_scales_at, rows, 0, *weight, *tensor_map
+            blocks,
+            x_at,
+            out.data_ptr(),
+            activation_scales_at,
+            rows,
+            0,
+            *weight,
+            *tensor_map,
+            *code_maps,
         )
 
     return product

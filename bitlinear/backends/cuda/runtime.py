@@ -100,8 +100,9 @@ class Launcher(threading.local):
         layout = struct.Struct(kernel.arguments)
         buffer = ctypes.create_string_buffer(layout.size + _TENSOR_MAP_BYTES)
         start = ctypes.addressof(buffer)
-        # The operands, then the tensor map of a kernel that takes one.
-        pointers = (ctypes.c_void_p * 2)(start, start + max(layout.size - _TENSOR_MAP_BYTES, 0))
+        # The operands, then the tensor maps of a kernel that takes some.
+        maps = kernel.arguments.count(f"{_TENSOR_MAP_BYTES}s")
+        pointers = (ctypes.c_void_p * 2)(start, start + layout.size - maps * _TENSOR_MAP_BYTES)
         self.pointers, self.name = pointers, kernel.name
         self.claims = (*exclusive, kernel.shared_bytes)
         self.state = (index, config, handle, layout.pack_into, buffer, ctypes.addressof(pointers))
@@ -158,7 +159,7 @@ def _primary_context(index: int) -> Any:
     return _check("finding the CUDA context", *driver.cuDevicePrimaryCtxRetain(device))
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def _tensor_map(index: int, address: int, rows: int, row_bytes: int, box_rows: int) -> bytes:
     with _PrimaryContext(index):
         encoded = driver.cuTensorMapEncodeTiled(
@@ -174,7 +175,7 @@ def _tensor_map(index: int, address: int, rows: int, row_bytes: int, box_rows: i
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-    tensor_map = _check("describing the input to the copy engine", *encoded)
+    tensor_map = _check("describing the input to TMA", *encoded)
     return ctypes.string_at(tensor_map.getPtr(), _TENSOR_MAP_BYTES)
 
 

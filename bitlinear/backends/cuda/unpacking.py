@@ -77,8 +77,9 @@ def transposed(problem: Problem, device: Device) -> TransposedProduct | None:
     def product(
         grad: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, out: torch.Tensor, rows: int
     ) -> None:
-        grad, out, codes = grad.detach().view(rows, features), out.view(rows, width), aligned(codes)
-        dense = grad.new_empty(features, step)
+        if grad.requires_grad or grad.dim() != 2:
+            grad, out = grad.detach().view(rows, features), out.view(rows, width)
+        codes, dense = aligned(codes), grad.new_empty(features, step)
         weight = (codes.data_ptr(), scales.data_ptr(), 0, features)
         for first in starts:
             launch(blocks, *weight, dense.data_ptr(), features, first)

@@ -1,12 +1,14 @@
 """The kernel families, and the compile-time settings that make one variant of each."""
 
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import ClassVar
 
 import torch
 
 from bitlinear.backends.base import Problem
+from bitlinear.backends.cuda.interface import Device
 from bitlinear.backends.cuda.source import Settings, kernel_source, wgmma_struct
 from bitlinear.packing import ceil_div
 
@@ -121,6 +123,12 @@ class Tiled(Variant):
         """Whether to force one block per SM: otherwise some SMs get two and others none."""
         return self.input_pass(problem) is not None or self.split_k > 4
 
+    def code_maps(
+        self, problem: Problem, device: Device, weights: Iterable[tuple[int, int]]
+    ) -> tuple[bytes, ...]:
+        """The arguments that follow the tokens' tensor map, from each layer's address and rows."""
+        return ()
+
     def preamble(self) -> list[str]:
         return [
             "#define CLUSTER " + (f"__cluster_dims__({self.split_k})" if self.split_k > 1 else "")
@@ -173,6 +181,21 @@ class GemmSmall(Tiled):
 
     def quantized_input(self, problem: Problem) -> torch.dtype | None:
         return torch.int8 if problem.activations == "int8" and not self.quantize_here else None
+
+    def folds(self, problem: Problem) -> bool:
+        sixteen_bit = problem.activations == "float" and problem.dtype != torch.float32
+        return sixteen_bit and dtype_holds_scales(problem) and not scale_comes_last(problem)
+
+    def run(self, problem: Problem) -> int:
+        """The neighbouring words of codes that a lane takes, so that a quad stays in one group."""
+        group = group_width(problem)
+        if self.folds(problem) or problem.groups == 1 or group % TILE_K == 0:
+            return 4
+        one_product = problem.bases == 1 and problem.activations == "int8"
+        return 2 if one_product and group % 128 == 0 and problem.in_features % 32 == 0 else 1
+
+    def settings(self, problem: Problem) -> Settings:
+        return {**super().settings(problem), "fold": self.folds(problem), "run": self.run(problem)}
 
     def shared_bytes(self, problem: Problem) -> int:
         stage_k, rank_k = TILE_K * self.warps_k, self.rank_k(problem)
@@ -274,17 +297,15 @@ class GemmAsync(Gemm):
     family: ClassVar[str] = "gemm_async"
 
     parts: int  # sets of warpgroups that split a block's inputs
-    slots: int  # K tiles in a warp's ring of codes
+    slots: int  # of 512 inputs, in a warp's ring of codes
     batch_k: int  # inputs in a batch of wgmmas
     fold: bool  # whether group scales go into the weights, and not onto the sums of a batch
-    ordered: bool  # whether an input pass reorders float inputs to suit the codes, as it does int8
-    early: bool  # whether weights load during that pass
-    line: int = 128
+    early: bool  # whether weights load during the input pass
 
     @property
     def producer_warps(self) -> int:
         """Four can give their registers to the consumers, which only large tiles need."""
-        return 4 if self.tokens * self.tiles >= 96 else self.parts
+        return 4 if self.tokens >= 96 else self.parts
 
     @property
     def persistent(self) -> bool:
@@ -307,23 +328,23 @@ class GemmAsync(Gemm):
 
     def input_pass(self, problem: Problem) -> "InputPass | None":
         quantizes = problem.activations == "int8"
-        if not (quantizes or self.ordered):
-            return None
         return InputPass(self.operand(problem), quantizes, ordered=True, waits_first=self.early)
 
     def shared_bytes(self, problem: Problem) -> int:
         ring = self.stages * self.stage_steps * self.tokens * self.STEP_BYTES
         split, cells = self.split_k * self.parts > 1, self.warps * self.tokens // 8
         partials = self._partial_sum_bytes(self.parts, cells, self.tiles) if split else 16
-        scale_words = TILE_K // group_width(problem) * problem.scale_dtype.itemsize // 4 + 1
-        scales = 16 if scale_comes_last(problem) else 64 * self.tiles * scale_words
-        codes = self.warps * self.slots * (1280 * self.tiles + scales)
-        return self.parts * (ring + codes + self._small_bytes(problem)) + partials
+        codes = self.warps * self.slots * (16 * 128 + 8)
+        return self.parts * (ring + codes + self._small_bytes(problem)) + partials + 8
+
+    def code_maps(
+        self, problem: Problem, device: Device, weights: Iterable[tuple[int, int]]
+    ) -> tuple[bytes, ...]:
+        return tuple(device.tensor_map(*each, problem.in_features // 4, 16) for each in weights)
 
     def settings(self, problem: Problem) -> Settings:
-        ordered = self.input_pass(problem) is not None
         derived = {"part_k": self.part_k(problem), "producer_warps": self.producer_warps}
-        return {**super().settings(problem), "async": True, "ordered": ordered, **derived}
+        return {**super().settings(problem), "async": True, **derived}
 
 
 @dataclass(frozen=True)
@@ -363,18 +384,20 @@ class InputPass(Variant):
     waits_first: bool = False
     rotation: int = 0
     top_k: int = 0
+    pieces_each: int = 2  # for a thread that quantizes
 
     def threads(self, problem: Problem) -> int:
         pieces = ceil_div(problem.in_features, self.PIECE)
-        if self.quantizes:
-            wanted = min(1 << (ceil_div(pieces, 2) - 1).bit_length(), 512)
-        else:
-            wanted = min(pieces & -pieces, 128)
+        for_a_row = min(
+            1 << (ceil_div(pieces, self.pieces_each) - 1).bit_length(), 1024 // self.pieces_each
+        )
+        wanted = for_a_row if self.quantizes else 128
         return max(wanted, self.rotation // self.PIECE, 32)
 
-    def row_blocks(self, problem: Problem) -> int:
-        block_values = self.threads(problem) * self.PIECE
-        return 1 if self.quantizes else ceil_div(problem.in_features, block_values)
+    def row_share(self, problem: Problem) -> tuple[int, int]:
+        """The blocks that a row takes, as a fraction."""
+        pieces = ceil_div(problem.in_features, self.PIECE)
+        return (1, 1) if self.quantizes else (pieces, self.threads(problem))
 
     def shared_bytes(self, problem: Problem) -> int:
         across_warps = self.rotation > 32 * self.PIECE

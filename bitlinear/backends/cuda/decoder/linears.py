@@ -195,7 +195,11 @@ class Linears:
                     staged.activation_scales_address,
                 )
                 blocks = min(blocks, variant.most_blocks(self.gpu.hardware.num_sms))
-                launch(blocks, *operands, *staged.tensor_map)
+                weights = [
+                    (each.weight.data.data_ptr(), each.weight.shape[0]) for each in layers[part]
+                ]
+                code_maps = variant.code_maps(problem, self.gpu, weights)
+                launch(blocks, *operands, *staged.tensor_map, *code_maps)
         pairs = zip(layers, outs, strict=True)
         return [out if layer.scale == 1 else out.mul_(layer.scale) for layer, out in pairs]
 

@@ -11,9 +11,10 @@ class Launch(NamedTuple):
     crowded_waves: float = 0.629  # extra, where clusters share SMs
     overflowing_waves: float = 1.39  # extra, where some clusters must wait
     input_pass: float = 0.905
-    input_pass_per_value: float = 7.01e-7
+    input_pass_per_value: float = 7.01e-07
+    reordering_per_value: float = 1.58e-06
     padding: float = 3.59
-    padding_per_value: float = 3.09e-6
+    padding_per_value: float = 3.09e-06
 
 
 class GemmSmall(NamedTuple):
@@ -21,17 +22,18 @@ class GemmSmall(NamedTuple):
     idle_warps: float = 0.142  # that a scheduler's stalls are worth
     weights_from_cache: float = 0.512
     weights_from_memory: float = 0.571
-    quantizing_per_value: float = 5.04e-5
+    quantizing_per_value: float = 5.04e-05
     staging_per_token: float = 0.0073
     float32_staging: float = 3.77  # times as slow again
     unaligned_staging: float = 1.99  # likewise
     first_loads_per_row: float = 0.00217
-    per_output: float = 1.59e-4
+    per_output: float = 0.000159
     split_k: float = 0.239
     # The rest are for one K tile of 16 features.
     narrow_loads_per_base: float = 0.0425
     int8: float = 0.122
     int8_scaling_per_base: float = 0.136
+    int8_scaling_halves: float = 0.0453
     float32_products: float = 0.122
     float32_products_per_base: float = 0.108
     float32_per_base: float = 0.0767
@@ -43,9 +45,9 @@ class GemmSmall(NamedTuple):
 class Gemm(NamedTuple):
     start: float = 0.714
     first_loads_per_warp: float = 0.0151
-    per_output: float = 7.01e-5
+    per_output: float = 7.01e-05
     split_k: float = 0.509
-    per_output_sent: float = 1.39e-4
+    per_output_sent: float = 0.000139
     # The rest are for one K tile, and for 64 KiB of tokens where they grow with those.
     int8_dequantizing: float = 0.116
     dequantizing_per_base: float = 0.249
@@ -61,6 +63,27 @@ class Gemm(NamedTuple):
     loading_unaligned_tokens: float = 0.621
 
 
+class GemmAsync(NamedTuple):
+    start: float = 1.89
+    per_wave: float = 0.125
+    per_output: float = 5.81e-05
+    split_k: float = 0.166
+    per_output_sent: float = 0.000133
+    per_weight_byte: float = 4e-07
+    # The rest are for one K tile and one warpgroup, and for 128 tokens where they grow with those.
+    int8_tensor_cores: float = 0.154
+    tensor_cores: float = 0.396
+    int8_dequantizing: float = 0.0822
+    dequantizing: float = 0.134
+    folding: float = 0.0149
+    scaling: float = 0.0896
+    scaling_per_group: float = 0.0173
+    overlapped_share: float = 1.45  # of those instructions, which still delays the tensor cores
+    latency: float = 0.0404
+    int8_loading_tokens: float = 0.161
+    loading_tokens: float = 0.0891
+
+
 class GemmCluster(NamedTuple):
     start: float = 1.72
     outputs: float = 1.34  # of 128 tokens
@@ -73,19 +96,20 @@ class GemmCluster(NamedTuple):
 
 class Unpack(NamedTuple):
     launches: float = 5.3
-    per_weight: float = 1.05e-6
-    per_product: float = 2.25e-9
-    per_unaligned_product: float = 2.41e-9
-    per_output: float = 2.12e-7
+    per_weight: float = 1.05e-06
+    per_product: float = 2.25e-09
+    per_unaligned_product: float = 2.41e-09
+    per_output: float = 2.12e-07
     float32_launches: float = 10.0
-    float32_per_weight: float = 3.38e-6
-    float32_per_product: float = 3.98e-8
+    float32_per_weight: float = 3.38e-06
+    float32_per_product: float = 3.98e-08
 
 
 class Constants(NamedTuple):
     launch: Launch = Launch()
     gemm_small: GemmSmall = GemmSmall()
     gemm: Gemm = Gemm()
+    gemm_async: GemmAsync = GemmAsync()
     gemm_cluster: GemmCluster = GemmCluster()
     unpack: Unpack = Unpack()
 

@@ -1,4 +1,7 @@
-"""Rough run times in microseconds, good enough to rank the variants of a call."""
+"""Rough run times in microseconds, good enough to rank the variants of a call.
+
+The fit passes arrays as constants, to try many at once: nothing here branches on a constant.
+"""
 
 from typing import NamedTuple
 
@@ -11,6 +14,7 @@ from bitlinear.backends.cuda.planner.constants import FITTED, Constants
 from bitlinear.backends.cuda.variants import (
     TILE_K,
     Gemm,
+    GemmAsync,
     GemmCluster,
     GemmSmall,
     Tiled,
@@ -32,18 +36,26 @@ class _Occupancy(NamedTuple):
 
 
 def microseconds(
-    variant: Variant, problem: Problem, rows: int, hardware: Hardware, fitted: Constants = FITTED
+    variant: Variant,
+    problem: Problem,
+    rows: int,
+    hardware: Hardware,
+    fitted: Constants = FITTED,
+    rotated: bool = False,
 ) -> float:
+    """A `rotated` input needs a pass whatever the variant, so that pass is left out."""
     if not isinstance(variant, (GemmSmall, Gemm)):
         return _unpack_and_matmul(problem, rows, hardware, fitted.unpack)
     occupancy = _occupancy(variant, problem, rows, hardware, fitted.launch)
     if isinstance(variant, GemmSmall):
         product = _gemm_small(variant, problem, occupancy, fitted.gemm_small)
+    elif isinstance(variant, GemmAsync):
+        product = _gemm_async(variant, problem, occupancy, fitted.gemm_async)
     elif isinstance(variant, GemmCluster):
         product = _gemm_cluster(variant, problem, occupancy, fitted.gemm_cluster)
     else:
         product = _gemm(variant, problem, occupancy, fitted.gemm)
-    input_pass = _input_pass(variant, problem, rows, fitted.launch)
+    input_pass = 0 if rotated else _input_pass(variant, problem, rows, fitted.launch)
     return input_pass + product + fitted.launch.per_rank * variant.split_k
 
 
@@ -61,8 +73,9 @@ def _occupancy(
 
 def _input_pass(variant: Tiled, problem: Problem, rows: int, cost: constants.Launch) -> float:
     values = rows * problem.in_features
-    if variant.quantized_input(problem):
-        return cost.input_pass + cost.input_pass_per_value * values
+    if input_pass := variant.input_pass(problem):
+        per_value = cost.input_pass_per_value if input_pass.quantizes else cost.reordering_per_value
+        return cost.input_pass + per_value * values
     padded = isinstance(variant, Gemm) and problem.in_features % 8
     return cost.padding + cost.padding_per_value * values if padded else 0
 
@@ -97,7 +110,9 @@ def _gemm_small_tile(variant: GemmSmall, problem: Problem, cost: constants.GemmS
     scaled, bases = not scale_comes_last(problem), problem.bases
     narrow_loads = cost.narrow_loads_per_base * bases * bool(problem.in_features % 64)
     if problem.activations == "int8":
-        return cost.int8 + cost.int8_scaling_per_base * bases * scaled + narrow_loads
+        halves = bases == 1 and variant.run(problem) > 1
+        scaling = cost.int8_scaling_halves if halves else cost.int8_scaling_per_base * bases
+        return cost.int8 + scaling * scaled + narrow_loads
     if multiplies_float32(problem):
         products = cost.float32_products + cost.float32_products_per_base * bases
         per_base = cost.float32_per_base + cost.float32_groups_per_base * (problem.groups > 1)
@@ -135,6 +150,40 @@ def _gemm_k_tile(variant: Gemm, problem: Problem, together: int, cost: constants
     return busiest + together * (cost.per_block + loading * size)
 
 
+def _gemm_async(
+    variant: GemmAsync, problem: Problem, occupancy: _Occupancy, cost: constants.GemmAsync
+) -> float:
+    stacked, together, waves = occupancy
+    k_tiles = variant.part_k(problem) / TILE_K * _async_k_tile(variant, problem, together, cost)
+    memory = cost.per_weight_byte * problem.out_features * problem.in_features / 4
+    outputs = stacked * variant.tokens * variant.features
+    total = cost.start + _soft_maximum(waves * (cost.per_wave + k_tiles), memory)
+    if variant.split_k * variant.parts > 1:
+        sent = outputs * variant.parts * (1 - 1 / variant.split_k)
+        total += cost.split_k * (variant.split_k > 1) + cost.per_output_sent * sent
+    return total + cost.per_output * outputs
+
+
+def _async_k_tile(
+    variant: GemmAsync, problem: Problem, together: int, cost: constants.GemmAsync
+) -> float:
+    """The time in which all the warpgroups on one SM each get through a K tile."""
+    integer, size = problem.activations == "int8", variant.tokens / 128
+    products = size * (cost.int8_tensor_cores if integer else cost.tensor_cores)
+    others = cost.int8_dequantizing if integer else cost.dequantizing
+    if variant.fold:
+        others = others + cost.folding
+    elif problem.groups > 1:
+        per_batch = cost.scaling_per_group + cost.scaling * size / (1 if integer else 2)
+        others = others + per_batch * 128 / variant.batch_k
+    warpgroups = together * variant.parts * variant.warps / 4
+    busiest = _soft_maximum(
+        warpgroups * (products + cost.overlapped_share * others), cost.latency + products + others
+    )
+    loading = cost.int8_loading_tokens if integer else cost.loading_tokens
+    return busiest + together * variant.parts * size * loading
+
+
 def _gemm_cluster(
     variant: GemmCluster, problem: Problem, occupancy: _Occupancy, cost: constants.GemmCluster
 ) -> float:
@@ -160,4 +209,5 @@ def _unpack_and_matmul(
 
 
 def _soft_maximum(*limits: float) -> float:
-    return float(sum(limit**4 for limit in limits) ** 0.25)
+    norm: float = sum(limit**4 for limit in limits) ** 0.25
+    return norm

@@ -22,7 +22,7 @@ def plan(
         return tiling.gemv(problem, hardware)
     return min(
         candidates(problem, rows, hardware, may_unpack),
-        key=lambda variant: cost.microseconds(variant, problem, rows, hardware),
+        key=lambda variant: cost.microseconds(variant, problem, rows, hardware, rotated=rotated),
     )
 
 
@@ -54,6 +54,7 @@ def candidates(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool
     return [
         *(small_gemms if few_rows or small else []),
         *tiling.wgmma_gemms(problem, rows, hardware),
+        *tiling.async_gemms(problem, rows, hardware),
         *tiling.cluster_gemms(problem, rows, hardware),
         *([Unpack()] if may_unpack and rows >= 128 else []),
     ]

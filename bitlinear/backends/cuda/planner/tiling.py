@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import lru_cache
 
 import torch
 
@@ -10,10 +11,12 @@ from bitlinear.backends.cuda.interface import Hardware
 from bitlinear.backends.cuda.variants import (
     TILE_K,
     Gemm,
+    GemmAsync,
     GemmCluster,
     GemmSmall,
     Gemv,
     dtype_holds_scales,
+    group_width,
     multiplies_float32,
     round_up,
 )
@@ -21,6 +24,7 @@ from bitlinear.packing import ceil_div
 
 FEWEST_GEMV_FEATURES, MOST_GEMV_FEATURES = 8, 32
 SMALL_GEMM_ROWS = 16
+_REMEMBERED_VARIANTS = 4096  # each new row count weighs the same ones again
 
 
 def gemv(problem: Problem, hardware: Hardware) -> Gemv:
@@ -111,7 +115,7 @@ def _small_gemm(
         features=16 * tiles * warps_n,
         tokens=tokens,
         split_k=split_k,
-        prefetch_k=_small_prefetch_k(problem, warps_k, here),
+        prefetch_k=_small_prefetch_k(problem, warps_k),
         resident_blocks=2 if warps_n * warps_k <= 8 and fits_128_registers else 1,
         tiles=tiles,
         warps_k=warps_k,
@@ -132,9 +136,9 @@ def _small_clusters(rows: int, hardware: Hardware, split_k: int) -> int:
     return max(hardware.max_exclusive_blocks(split_k) // split_k // row_blocks, 1)
 
 
-def _small_prefetch_k(problem: Problem, warps_k: int, here: bool) -> int:
+def _small_prefetch_k(problem: Problem, warps_k: int) -> int:
     """All of a small weight, or else the first stage. More delays the kernel that still runs."""
-    if _code_bytes(problem) < (5e6 if here else 2e6):
+    if _code_bytes(problem) < (5e6 if problem.activations == "int8" else 2e6):
         return problem.in_features
     return TILE_K * warps_k if problem.bases <= 2 else 0
 
@@ -154,6 +158,7 @@ def wgmma_gemms(problem: Problem, rows: int, hardware: Hardware) -> Iterator[Gem
                     yield variant
 
 
+@lru_cache(maxsize=_REMEMBERED_VARIANTS)
 def _wgmma_gemm(
     problem: Problem, hardware: Hardware, tokens: int, warps: int, split_k: int
 ) -> Gemm:
@@ -174,6 +179,74 @@ def _wgmma_gemm(
     budget = hardware.shared_bytes // variant.resident_blocks - 1024
     while variant.stages and variant.shared_bytes(problem) > budget:
         variant = replace(variant, stages=variant.stages - 1)
+    return variant
+
+
+def async_gemms(problem: Problem, rows: int, hardware: Hardware) -> Iterator[GemmAsync]:
+    most_tokens = 160 if _scales_sums(problem, 256) else 256  # two sets of sums fill the registers
+    sizes = (16, 32, 48, 64, 96, 128, 160, 192, 256) if rows > 256 else (16, 32, 48, 64, 128, 256)
+    for tokens in (size for size in sizes if size < 2 * max(rows, 9) and size <= most_tokens):
+        if not _suits_async(problem, tokens):
+            continue
+        # Features, parts, and the splits to try.
+        if tokens <= 32:
+            shapes = [(128, 1, (1, 2, 4, 5)), (64, 2, (1, 2, 4)), (128, 2, (1, 2)), (256, 1, (1,))]
+        elif tokens <= 64:
+            shapes = [(128, 1, (1, 2, 4, 5)), (64, 2, (1, 2))]
+        else:
+            shapes = [(128, 1, (1, 2, 4, 5) if tokens <= 128 else (1,))]
+        for features, parts, splits in shapes:
+            for split_k in splits:
+                variant = _async_gemm(problem, hardware, features, tokens, split_k, parts)
+                slots = hardware.num_sms * variant.resident_blocks
+                one_wave = variant.blocks(problem.out_features, rows) <= slots
+                if split_k * parts == 1 or (one_wave and split_k * parts <= _k_tiles(problem)):
+                    yield variant
+
+
+def _suits_async(problem: Problem, tokens: int) -> bool:
+    # For these, ptxas saves registers by running the wgmmas one at a time.
+    serialized = tokens <= 32 and problem.activations == "float" and problem.groups == 1
+    return problem.bases == 1 and problem.in_features % 64 == 0 and not serialized
+
+
+def _scales_sums(problem: Problem, tokens: int) -> bool:
+    """With few tokens that takes fewer instructions than folding the scales into the weights."""
+    can_fold = problem.activations == "float" and dtype_holds_scales(problem)
+    return problem.groups > 1 and not (can_fold and tokens > 32)
+
+
+@lru_cache(maxsize=_REMEMBERED_VARIANTS)
+def _async_gemm(
+    problem: Problem, hardware: Hardware, features: int, tokens: int, split_k: int, parts: int
+) -> GemmAsync:
+    """Its two rings grow in turn, for as long as they fit."""
+    size, scales_sums = GemmAsync.operand(problem).itemsize, _scales_sums(problem, tokens)
+    whole_groups = problem.groups == 1 or group_width(problem) % 128 == 0
+    batch_k = 128 if whole_groups and (size == 1 or (scales_sums and tokens != 32)) else 64
+    # Small tiles take more inputs to a stage, since its barriers would otherwise show.
+    stage_k = max(batch_k, {16: TILE_K, 32: TILE_K // size}.get(tokens, Gemm.STEP_BYTES // size))
+    variant = GemmAsync(
+        features=features,
+        tokens=tokens,
+        split_k=split_k,
+        prefetch_k=problem.in_features if _code_bytes(problem) < 6e6 else 1024,
+        resident_blocks=2 if tokens <= 32 and features * parts == 128 else 1,
+        tiles=1,
+        stages=2,
+        stage_steps=stage_k * size // Gemm.STEP_BYTES,
+        wgmma=True,
+        parts=parts,
+        slots=2,
+        batch_k=batch_k,
+        fold=problem.groups > 1 and not scales_sums,
+        early=tokens <= 32 and parts > 1,
+    )
+    budget = hardware.shared_bytes // variant.resident_blocks - 1024
+    for stages, slots in ((3, 2), (4, 2), (4, 3), (5, 3), (6, 3), (6, 4), (7, 4), (8, 4)):
+        grown = replace(variant, stages=stages, slots=slots)
+        if grown.shared_bytes(problem) <= budget:
+            variant = grown
     return variant
 
 
@@ -220,11 +293,17 @@ def mma_gemm(problem: Problem, rows: int, hardware: Hardware) -> Gemm:
 
 def grouped_gemm(problem: Problem, share: int, hardware: Hardware) -> Gemm:
     tokens = min(max(_power_of_two(share), 16), 128)
-    if hardware.is_hopper:
+    variant: Gemm
+    if hardware.is_hopper and _suits_async(problem, tokens):
+        variant = _async_gemm(problem, hardware, 128, tokens, 1, 1)
+    elif hardware.is_hopper:
         variant = _wgmma_gemm(problem, hardware, tokens, 8, 1)
     else:
         variant = mma_gemm(problem._replace(out_features=1 << 20), tokens, hardware)
-    return replace(variant, expert_features=problem.out_features, prefetch_k=0)
+    variant = replace(variant, expert_features=problem.out_features, prefetch_k=0)
+    if variant.shared_bytes(problem) > hardware.shared_bytes // variant.resident_blocks - 1024:
+        return replace(variant, stages=max(variant.stages - 1, 2))  # room for the output rows
+    return variant
 
 
 def _code_bytes(problem: Problem) -> int:

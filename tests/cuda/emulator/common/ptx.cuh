@@ -61,6 +61,11 @@ Words load_streaming(const void* global) {
   return at<Words>(global);
 }
 
+inline Vector<u32, 2> load_pair_streaming(const void* global) {
+  require(u64(global) % 8 == 0, "load alignment");
+  return at<Vector<u32, 2>>(global);
+}
+
 template <class T>
 T load_with_neighbours(const void* global) {
   require(u64(global) % sizeof(T) == 0, "load alignment");
@@ -76,8 +81,6 @@ void copy_async(void* shared, const void* global, int valid) {
     memcpy(shared, global, valid);
   });
 }
-
-template <int kLine> void copy_streaming(void* shared, const void* global) { copy_async<16>(shared, global, 16); }
 
 inline void commit_copies() { self->copies.commit(); }
 template <int kPending>
