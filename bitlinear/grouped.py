@@ -112,8 +112,10 @@ def _input_grad(
 ) -> torch.Tensor:
     settings = operators.parse_settings(in_features, group_size, activations, backend)
 
+    plain = settings._replace(activations="float")
+
     def product(rows: torch.Tensor, weight: Matrix) -> torch.Tensor:
-        return optional.transposed_linear(rows, weight, settings.backend)
+        return optional.transposed_linear(rows, weight.data, weight.scales, plain)
 
     packed = packed_matrix(codes, scales, in_features, settings.group_size)
     parts = grad.new_empty(choices.numel(), in_features)

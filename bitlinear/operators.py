@@ -1,5 +1,6 @@
 """The product as torch sees it: under autocast, autograd, torch.func, tracing and torch.compile."""
 
+import math
 from typing import Any, cast
 
 import torch
@@ -141,12 +142,14 @@ def _input_grad(
     backend: str = "auto",
 ) -> torch.Tensor:
     settings = parse_settings(in_features, group_size, "float", backend)
-    packed = packed_matrix(codes, scales, in_features, settings.group_size)
-    batch = grad.shape[:-1]
-    rows = grad.reshape(batch.numel(), packed.shape[0])
+    *batch, features = grad.shape
+    rows = grad if len(batch) == 1 else grad.reshape(math.prod(batch), features)
     if backend == "fallback":
-        return fallback.multiply_transposed(rows, packed).view(*batch, in_features)
-    return optional.transposed_linear(rows, packed, settings.backend).view(*batch, in_features)
+        packed = packed_matrix(codes, scales, in_features, settings.group_size)
+        result = fallback.multiply_transposed(rows, packed)
+    else:
+        result = optional.transposed_linear(rows, codes, scales, settings)
+    return result if len(batch) == 1 else result.view(*batch, in_features)
 
 
 def _call_operator(*inputs: Any) -> torch.Tensor:

@@ -9,7 +9,6 @@ from bitlinear.backends import dispatch, fallback
 from bitlinear.backends.base import BackendChoice, BackendUnavailable, Problem, Rotation
 from bitlinear.backends.dispatch import Settings
 from bitlinear.int8 import Matrix
-from bitlinear.packing import PackedTensor
 
 
 class _Kernel:
@@ -226,26 +225,27 @@ def _show_last_expert(
             observer(seen, x[tokens], weight.data, weight.scales, None, out[tokens, slots], codes)
 
 
-def transposed_linear(grad: torch.Tensor, packed: Matrix, choice: BackendChoice) -> torch.Tensor:
-    """`grad @ W` for 2-D `grad`."""
-    settings = Settings(packed.shape[1], packed.group_size, "float", choice)
-    key = ("transposed", grad.dtype, grad.device, *_facts(packed.data, packed.scales, settings))
-    if key not in _routes:
-        problem = dispatch.problem_of(grad.dtype, packed.data, packed.scales, None, settings)
-        dispatch.check_input(grad, packed.data)
-        choice = choice if isinstance(packed, PackedTensor) and packed.shape.numel() else "fallback"
+def transposed_linear(
+    grad: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, settings: Settings
+) -> torch.Tensor:
+    """`grad @ W` for 2-D `grad`. At a few hundred rows, the host's time here sets the pace."""
+    key = ("transposed", grad.dtype, grad.device, *_facts(codes, scales, settings))
+    if (route := _routes.get(key)) is None:
+        problem = dispatch.problem_of(grad.dtype, codes, scales, None, settings)
+        dispatch.check_input(grad, codes)
+        choice = "fallback" if problem.int8_weights or not codes.numel() else settings.backend
         kernel = _Kernel(
             "prepare_transposed", choice, grad.device, (grad.dtype,), problem, grad.device
         )
-        _routes[key] = _Route(problem, kernel)
-    if grad.shape[1] != packed.shape[0]:
+        route = _routes[key] = _Route(problem, kernel)
+    (rows, features), problem = grad.shape, route.problem
+    if features != problem.out_features:
+        packed = problem.packed(codes, scales)
         raise ValueError(f"a gradient of shape {list(grad.shape)} does not fit {packed}")
-    out = grad.new_empty(len(grad), packed.shape[1])
-    if len(grad) and _routes[key].kernel.run(
-        grad.contiguous(), packed.data, packed.scales, out, len(grad)
-    ):
+    out = grad.new_empty(rows, problem.in_features)
+    if rows and route.kernel.run(grad.contiguous(), codes, scales, out, rows):
         return out
-    return fallback.multiply_transposed(grad, packed)
+    return fallback.multiply_transposed(grad, problem.packed(codes, scales))
 
 
 def _facts(codes: torch.Tensor, scales: torch.Tensor, settings: Settings) -> tuple[object, ...]:

@@ -50,15 +50,16 @@ def by_row_slices(
         x, out, codes = x.detach().view(rows, width), out.view(rows, features), aligned(codes)
         dense = x.new_empty(step, width)
         for first in range(0, features, step):
-            count = min(step, features - first)
-            unpack(codes, scales, first, dense[:count])
-            columns = slice(first, first + count)
+            columns = slice(first, first + step)
+            # Each view costs the host as much as a small product costs the GPU.
+            part, target = (
+                (dense, out) if step == features else (dense[: features - first], out[:, columns])
+            )
+            unpack(codes, scales, first, part)
             if bias is None:
-                torch.mm(x, dense[:count].T, out=out[:, columns])
+                torch.mm(x, part.T, out=target)
             else:
-                torch.addmm(
-                    bias.detach()[columns].to(x.dtype), x, dense[:count].T, out=out[:, columns]
-                )
+                torch.addmm(bias.detach()[columns].to(x.dtype), x, part.T, out=target)
 
     return product
 
