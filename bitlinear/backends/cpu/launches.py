@@ -18,9 +18,9 @@ from bitlinear.backends.decoder import Gate, Norm, Rotation
 from bitlinear.packing import ceil_div
 
 # From so many rows a matrix, the GEMM is faster though most of its panel is padding.
-LEAST_GEMM_ROWS = 8
+LEAST_GEMM_ROWS = 10
 _GEMV_TASK_BYTES = 16 << 10
-_GEMM_TASK_LINES = 512  # outputs times bases
+_GEMM_TASK_LINES = 768  # outputs times bases
 _FLOAT_ROWS = 48  # whose float32 activations fit the L2 cache
 
 

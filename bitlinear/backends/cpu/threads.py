@@ -7,7 +7,7 @@ them for the cores. Kernels therefore run on those very threads wherever that is
 import ctypes
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -78,5 +78,13 @@ def run(kernel: Kernel, job: int, num_threads: int) -> None:
                 helpers.append(_python_pool.submit(kernel, job))
             kernel(job)
         finally:
-            # All the work is claimed by now, so a helper that has not started is not needed.
-            wait([helper for helper in helpers if not helper.cancel()])
+            _dismiss(helpers)
+
+
+def _dismiss(helpers: list[Future[None]]) -> None:
+    """All the work is claimed by now, so a helper that has not started is not needed."""
+    try:
+        wait([helper for helper in helpers if not helper.cancel()])
+    except KeyboardInterrupt:  # the others still use memory that the caller is about to free
+        _dismiss(helpers)
+        raise

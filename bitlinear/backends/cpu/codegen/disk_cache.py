@@ -11,6 +11,7 @@ from typing import Any
 import numba
 from llvmlite import binding
 from numba.core import caching, serialize
+from numba.core.runtime import rtsys
 
 from bitlinear.backends.cache_files import read_intact, write_with_checksum
 
@@ -48,6 +49,11 @@ class CheckedCache(caching.FunctionCache):
         super().__init__(function)
         name = f"{self._impl.filename_base}.{numba.__version__}.nbc"
         self._cache_file: Any = _CheckedFile(Path(self.cache_path, name))
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba would first import all that it can compile, which takes most of a second."""
+        rtsys.initialize(context)
+        return self._load_overload(signature, context)
 
 
 class _CheckedFile:

@@ -28,7 +28,10 @@ class CpuSampler:
         additive = sampling.presence_penalty or sampling.frequency_penalty
         penalizes = bool(additive) or sampling.repetition_penalty != 1
         self.history = F.pad(prompts, (0, new_tokens)).contiguous() if penalizes else prompts[:, :0]
-        self.bans, room = self.counts.new_tensor(sampling.bans), self.history.shape[1]
+        # The kernel indexes the logits by these tokens.
+        self.history.masked_fill_(self.history >= self.kernel.vocabulary, -1)
+        bans = [ban for ban in sampling.bans if 0 <= ban[0] < self.kernel.vocabulary]
+        self.bans, room = self.counts.new_tensor(bans), self.history.shape[1]
         values = sampling._asdict() | {
             name: float(getattr(sampling, name)) for name in FLOAT_SETTINGS
         }
@@ -48,6 +51,8 @@ class CpuSampler:
         self.choose(self.ops.project([head], prologue)[0])
 
     def choose(self, logits: torch.Tensor) -> None:
+        if logits.shape != self.tallies.shape:
+            raise ValueError(f"logits must be {list(self.tallies.shape)}, got {list(logits.shape)}")
         with self.recorder.launching() as launcher:
             launcher.program.add(
                 self.kernel,
