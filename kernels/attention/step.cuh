@@ -178,7 +178,8 @@ struct AttentionStep {
 
   // The first tile stands apart, since most warps have no other. It may lie past the context.
   DEVICE void walk_context() {
-    if constexpr (kAhead) add_tile<true>();
+    if constexpr (sizeof(Value) * Warp::kPadded <= 256)
+      add_tile<true>();  // wider heads would spill
 #pragma unroll 1
     while (start <= position) add_tile<false>();
   }

@@ -1,7 +1,8 @@
 // The entry point of the attention, delta rule and sampling kernels. Python names the Body.
 //
-// A body's constructor runs while the previous kernel still does, so it may touch only weights and
-// what was complete before this step began.
+// A body's constructor runs while earlier kernels of the step still do, so it may touch only
+// weights and what the last step left. That is complete, since the kernel that ends a step never
+// triggers.
 static_assert(sizeof(Body::Shared) <= Config::kSharedBytes);
 
 extern "C" __global__ void CLUSTER __launch_bounds__(Config::kThreads, Config::kResidentBlocks)

@@ -92,9 +92,7 @@ def step_variant(shape: dict[str, Any], batch: int, hardware: Hardware) -> Atten
     narrow = shape["head_size"] * shape["value"].itemsize <= 256  # half the registers
     blocks = max((1 + narrow) * hardware.num_sms * block_heads // (batch * shape["heads"]), 1)
     cluster_size = (
-        min(1 << blocks.bit_length() - 1, _MOST_CLUSTER_SIZE)
-        if hardware.capability >= (9, 0)
-        else 1
+        min(1 << blocks.bit_length() - 1, _MOST_CLUSTER_SIZE) if hardware.is_hopper else 1
     )
     # One block of twice the size is faster than two that must meet.
     doubled = narrow and blocks > 1 and cluster_size <= 2

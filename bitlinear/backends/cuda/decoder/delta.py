@@ -111,7 +111,7 @@ def variants(
     }
     # One SM takes microseconds to read and write a whole matrix, so idle ones help.
     blocks = max(2 * hardware.num_sms // (batch * spec.value_heads), 1)
-    most = min(spec.key_size // 4, spec.value_size // 4, 8) if hardware.capability >= (9, 0) else 1
+    most = min(spec.key_size // 4, spec.value_size // 4, 8) if hardware.is_hopper else 1
     cluster_size = min(1 << blocks.bit_length() - 1, most)
     step_threads = max(spec.value_size, 32) if cluster_size > 1 else 2 * spec.value_size
     return (
