@@ -18,10 +18,11 @@ import numpy as np
 from sweep_kernels import problem_of, summary
 
 from bitlinear.backends.base import Problem
-from bitlinear.backends.cuda import variants
+from bitlinear.backends.cuda.gemm import variants
 from bitlinear.backends.cuda.interface import Hardware
 from bitlinear.backends.cuda.planner import constants, cost
 from bitlinear.backends.cuda.planner.constants import FITTED, Constants
+from bitlinear.backends.cuda.variants import Variant
 
 # Only the differences between the variants of a call decide, so they count this much more.
 RANKING_WEIGHT = 3.0
@@ -34,7 +35,7 @@ class Call(NamedTuple):
     problem: Problem
     rows: int
     hardware: Hardware
-    times: dict[variants.Variant, float]
+    times: dict[Variant, float]
 
     def estimates(self, fitted: Constants) -> list[float]:
         return [cost.microseconds(each, *self[:3], fitted) for each in self.times]

@@ -9,7 +9,8 @@ from reference import DTYPES, random_case
 
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda import products
-from bitlinear.backends.cuda.variants import Gemm, GemmAsync, GemmCluster, GemmSmall, Gemv, Unpack
+from bitlinear.backends.cuda.gemm.variants import Gemm, GemmAsync, GemmCluster, GemmSmall, Unpack
+from bitlinear.backends.cuda.variants import Gemv
 
 HALF, BFLOAT, FLOAT = DTYPES
 

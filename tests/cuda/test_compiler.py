@@ -14,7 +14,8 @@ from forced import BFLOAT, FLOAT, HALF, gemm_small, gemv, problem
 from tiny_decoders import engine_logits, tiny_model
 
 from bitlinear.backends.base import BackendUnavailable
-from bitlinear.backends.cuda import compiler, grouped, input_pass, products
+from bitlinear.backends.cuda import compiler, products
+from bitlinear.backends.cuda.gemm import grouped, input_pass
 from bitlinear.backends.cuda.interface import KNOWN_HARDWARE, Kernel
 from bitlinear.backends.cuda.planner.plan import plan, plan_grouped
 from bitlinear.backends.cuda.source import config_struct

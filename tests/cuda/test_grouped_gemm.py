@@ -7,7 +7,7 @@ import torch
 from forced import HALF, gemm_async, mma, problem, usable, wgmma
 from reference import Case
 
-from bitlinear.backends.cuda import grouped
+from bitlinear.backends.cuda.gemm import grouped
 
 
 def check_experts(target, product, settings, experts, top_k, choices):

@@ -24,7 +24,7 @@ from reference import Case
 
 from bitlinear import PackedTensor
 from bitlinear.backends.cuda import products
-from bitlinear.backends.cuda.input_pass import Stager
+from bitlinear.backends.cuda.gemm.input_pass import Stager
 
 SWEPT = ("gemv", "gemm_small", "wgmma", "gemm_async", "gemm_cluster", "mma", "unpack")
 FUSED = [name for name in FAMILIES if name != "unpack"]

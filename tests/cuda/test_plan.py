@@ -8,7 +8,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from reference import DTYPES
 
-from bitlinear.backends.cuda import grouped, products, self_test
+from bitlinear.backends.cuda import products, self_test
+from bitlinear.backends.cuda.gemm import grouped
 from bitlinear.backends.cuda.interface import KNOWN_HARDWARE, Hardware
 from bitlinear.backends.cuda.planner.plan import plan, plan_grouped
 

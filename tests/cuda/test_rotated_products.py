@@ -5,8 +5,9 @@ import torch
 from forced import FLOAT, HALF, gemm_async, gemm_small, mma, problem, usable, wgmma
 from rotations import hadamard, random_signs
 
-from bitlinear.backends.cuda import input_pass, products
-from bitlinear.backends.cuda.variants import Unpack
+from bitlinear.backends.cuda import products
+from bitlinear.backends.cuda.gemm import input_pass
+from bitlinear.backends.cuda.gemm.variants import Unpack
 
 
 def check_rotated(target, product, settings, block_size, rows):

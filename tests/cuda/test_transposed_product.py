@@ -5,7 +5,7 @@ import torch
 from forced import FLOAT, HALF, problem
 from reference import Case
 
-from bitlinear.backends.cuda import unpacking
+from bitlinear.backends.cuda.gemm import unpacking
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,9 @@ from bitlinear.backends.base import (
     TransposedProduct,
     Trial,
 )
-from bitlinear.backends.cuda import input_pass, products, unpacking
+from bitlinear.backends.cuda import products
 from bitlinear.backends.cuda.decoder import CudaOps
+from bitlinear.backends.cuda.gemm import input_pass, unpacking
 from bitlinear.backends.cuda.gemv import expert_products, int8, lookup, row_pass, stream
 from bitlinear.backends.cuda.installation import check_device, describe
 from bitlinear.backends.cuda.interface import Device

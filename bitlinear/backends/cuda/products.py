@@ -6,17 +6,18 @@ from typing import Any
 import torch
 
 from bitlinear.backends.base import Problem
-from bitlinear.backends.cuda import unpacking
-from bitlinear.backends.cuda.input_pass import (
+from bitlinear.backends.cuda.gemm import unpacking
+from bitlinear.backends.cuda.gemm.input_pass import (
     ALIGNMENT,
     Stager,
     aligned,
     input_pass_kernel,
     input_pass_of,
 )
+from bitlinear.backends.cuda.gemm.variants import Gemm, GemmAsync, Unpack
 from bitlinear.backends.cuda.interface import Device, Kernel
 from bitlinear.backends.cuda.planner.plan import plan
-from bitlinear.backends.cuda.variants import Gemm, GemmAsync, Tiled, Unpack, Variant
+from bitlinear.backends.cuda.variants import Tiled, Variant
 
 # struct Operands in kernels/common/layer.cuh: x, out, activation_scales, tokens, first_block,
 # then the weight's codes, scales, bias and features.

@@ -22,9 +22,9 @@ from bitlinear.backends.cuda.decoder.operands import (
     tensors_of,
     widths_of,
 )
+from bitlinear.backends.cuda.gemm.input_pass import Stager
 from bitlinear.backends.cuda.gemv import int8
 from bitlinear.backends.cuda.gemv.row_pass import RowPass, can_rotate
-from bitlinear.backends.cuda.input_pass import Stager
 from bitlinear.backends.cuda.interface import Device, Launch
 from bitlinear.backends.cuda.planner import plan
 from bitlinear.backends.cuda.variants import InputPass, Tiled

@@ -7,8 +7,8 @@ from typing import ClassVar
 import torch
 
 from bitlinear.backends.base import GroupedProduct, Problem
-from bitlinear.backends.cuda import grouped
-from bitlinear.backends.cuda.input_pass import aligned
+from bitlinear.backends.cuda.gemm import grouped
+from bitlinear.backends.cuda.gemm.input_pass import aligned
 from bitlinear.backends.cuda.interface import Device, Hardware, Kernel
 from bitlinear.backends.cuda.planner import tiling
 from bitlinear.backends.cuda.products import kernel_of

@@ -7,9 +7,9 @@ from typing import ClassVar
 import torch
 
 from bitlinear.backends.base import Problem, Product
-from bitlinear.backends.cuda import unpacking
+from bitlinear.backends.cuda.gemm import unpacking
+from bitlinear.backends.cuda.gemm.input_pass import aligned
 from bitlinear.backends.cuda.gemv.lookup import Rows
-from bitlinear.backends.cuda.input_pass import aligned
 from bitlinear.backends.cuda.interface import Device, Hardware, Kernel
 from bitlinear.backends.cuda.products import OPERANDS, address
 from bitlinear.backends.cuda.variants import Variant

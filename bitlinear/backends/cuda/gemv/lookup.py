@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 
 from bitlinear.backends.base import Problem
-from bitlinear.backends.cuda.input_pass import aligned
+from bitlinear.backends.cuda.gemm.input_pass import aligned
 from bitlinear.backends.cuda.interface import Device, Kernel
 from bitlinear.backends.cuda.products import address
 from bitlinear.backends.cuda.variants import Variant

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from bitlinear.backends.base import Rotate, Rotation
-from bitlinear.backends.cuda.input_pass import aligned
+from bitlinear.backends.cuda.gemm.input_pass import aligned
 from bitlinear.backends.cuda.interface import Device, Kernel
 from bitlinear.backends.cuda.source import kernel_source
 from bitlinear.backends.cuda.variants import round_up

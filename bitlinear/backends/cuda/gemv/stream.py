@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from bitlinear.backends.base import Problem
-from bitlinear.backends.cuda.input_pass import ALIGNMENT, aligned
+from bitlinear.backends.cuda.gemm.input_pass import ALIGNMENT, aligned
 from bitlinear.backends.cuda.interface import Device, Hardware, Kernel
 from bitlinear.backends.cuda.products import SignedProduct, address
 from bitlinear.backends.cuda.variants import Variant, scale_comes_last

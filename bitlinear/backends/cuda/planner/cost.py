@@ -8,15 +8,12 @@ from typing import NamedTuple
 import torch
 
 from bitlinear.backends.base import Problem
+from bitlinear.backends.cuda.gemm.variants import Gemm, GemmAsync, GemmCluster, GemmSmall
 from bitlinear.backends.cuda.interface import Hardware
 from bitlinear.backends.cuda.planner import constants
 from bitlinear.backends.cuda.planner.constants import FITTED, Constants
 from bitlinear.backends.cuda.variants import (
     TILE_K,
-    Gemm,
-    GemmAsync,
-    GemmCluster,
-    GemmSmall,
     Tiled,
     Variant,
     multiplies_float32,

@@ -7,9 +7,10 @@ GPUs they are only reasoned.
 import torch
 
 from bitlinear.backends.base import Problem
+from bitlinear.backends.cuda.gemm.variants import Gemm, Unpack
 from bitlinear.backends.cuda.interface import Hardware
 from bitlinear.backends.cuda.planner import cost, tiling
-from bitlinear.backends.cuda.variants import Gemm, Unpack, Variant, dtype_holds_scales
+from bitlinear.backends.cuda.variants import Variant, dtype_holds_scales
 
 _LONGEST_INT32_SUM = 1 << 18  # inputs; each adds up to 127 * 64
 _TINY_WEIGHT = 3e6  # trits; below this, making a float token fixed point costs more than it saves

@@ -7,13 +7,10 @@ from functools import lru_cache
 import torch
 
 from bitlinear.backends.base import Problem
+from bitlinear.backends.cuda.gemm.variants import Gemm, GemmAsync, GemmCluster, GemmSmall
 from bitlinear.backends.cuda.interface import Hardware
 from bitlinear.backends.cuda.variants import (
     TILE_K,
-    Gemm,
-    GemmAsync,
-    GemmCluster,
-    GemmSmall,
     Gemv,
     dtype_holds_scales,
     group_width,

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 
 from bitlinear.backends.base import Problem
+from bitlinear.backends.cuda.gemm.variants import Gemm
 from bitlinear.backends.cuda.interface import Device, Kernel, Launch
-from bitlinear.backends.cuda.variants import Gemm, InputPass, Tiled, Variant, round_up
+from bitlinear.backends.cuda.variants import InputPass, Tiled, Variant, round_up
 
 ALIGNMENT = 16
 

@@ -5,9 +5,10 @@ from collections.abc import Callable
 import torch
 
 from bitlinear.backends.base import Problem, Product, TransposedProduct
-from bitlinear.backends.cuda.input_pass import aligned
+from bitlinear.backends.cuda.gemm.input_pass import aligned
+from bitlinear.backends.cuda.gemm.variants import Unpack
 from bitlinear.backends.cuda.interface import Device, Kernel
-from bitlinear.backends.cuda.variants import Unpack, dtype_holds_scales, round_up
+from bitlinear.backends.cuda.variants import dtype_holds_scales, round_up
 from bitlinear.packing import ceil_div
 
 _SCRATCH_BYTES = 128 << 20

@@ -5,12 +5,12 @@ from functools import cache
 import torch
 
 from bitlinear.backends.base import GroupedProduct, Problem
-from bitlinear.backends.cuda.input_pass import Sorted, Stager, aligned
+from bitlinear.backends.cuda.gemm.input_pass import Sorted, Stager, aligned
+from bitlinear.backends.cuda.gemm.variants import Gemm
 from bitlinear.backends.cuda.interface import Device, Kernel
 from bitlinear.backends.cuda.planner.plan import plan_grouped
 from bitlinear.backends.cuda.products import OPERANDS, kernel_of
 from bitlinear.backends.cuda.source import kernel_source
-from bitlinear.backends.cuda.variants import Gemm
 from bitlinear.packing import ceil_div
 
 MOST_EXPERTS = 4096  # whose counts fit in one block's shared memory
