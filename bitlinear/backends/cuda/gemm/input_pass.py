@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -10,8 +10,9 @@ import torch.nn.functional as F
 
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda.gemm.variants import Gemm
-from bitlinear.backends.cuda.interface import Device, Kernel, Launch
+from bitlinear.backends.cuda.interface import Device, Kernel
 from bitlinear.backends.cuda.variants import InputPass, Tiled, Variant, round_up
+from bitlinear.packing import ceil_div
 
 ALIGNMENT = 16
 
@@ -65,7 +66,11 @@ class Stager:
     def __init__(
         self, variant: Variant, problem: Problem, device: Device, rotation: int = 0, top_k: int = 0
     ) -> None:
-        self.width, self.tensor_map = problem.in_features, device.tensor_map
+        self.width, self.hardware, self.tensor_map = (
+            problem.in_features,
+            device.hardware,
+            device.tensor_map,
+        )
         self.gemm = variant if isinstance(variant, Gemm) else None
         self.input_pass = input_pass_of(variant, problem, rotation, top_k)
         if self.input_pass is None:
@@ -73,8 +78,12 @@ class Stager:
             self.padding = self.row_bytes // problem.dtype.itemsize - self.width
         else:
             self.row_bytes = round_up(self.width, InputPass.PIECE) * self.input_pass.staged.itemsize
-            self.kernel, self.device = input_pass_kernel(self.input_pass, problem), device
-            self.launcher = lru_cache(maxsize=1024)(self._launcher)
+            kernel = input_pass_kernel(self.input_pass, problem)
+            self.claiming = cache(
+                lambda claim: device.load(
+                    kernel._replace(shared_bytes=max(kernel.shared_bytes, claim))
+                )
+            )
             self.row_pieces, self.block_pieces = self.input_pass.row_share(problem)
 
     def __call__(
@@ -96,8 +105,9 @@ class Stager:
             addresses = (staged.data_ptr(), scales_at)
             if fill is None:
                 signs_at = 0 if signs is None else signs.data_ptr()
-                blocks = -(-given * self.row_pieces // self.block_pieces)
-                self.launcher(blocks)(
+                blocks = ceil_div(given * self.row_pieces, self.block_pieces)
+                launch = self.claiming(self._claim(blocks))
+                launch(
                     blocks,
                     x.data_ptr(),
                     *addresses,
@@ -116,12 +126,13 @@ class Stager:
         described = self.tensor_map(x_at, rows, self.row_bytes, gemm.tokens) if gemm.wgmma else b""
         return StagedInput(x, x_at, scales_at, (described,))
 
-    def _launcher(self, blocks: int) -> Launch:
-        """Left alone, the blocks of a short pass pile up on the few SMs that the GEMM before it
-        leaves idle. Claiming shared memory spreads them. That costs the next GEMM its L1 cache,
-        which only wgmma's can spare."""
-        hardware, claim = self.device.hardware, 0
-        if self.gemm is not None and self.gemm.wgmma and blocks <= 4 * hardware.num_sms:
-            claim = hardware.shared_bytes * 2 // 9 * (2 if blocks <= 2 * hardware.num_sms else 1)
-        shared_bytes = max(self.kernel.shared_bytes, claim)
-        return self.device.load(self.kernel._replace(shared_bytes=shared_bytes))
+    def _claim(self, blocks: int) -> int:
+        """The shared memory that spreads the blocks of a short pass over the SMs.
+
+        Left alone, they pile up on the few that the GEMM before leaves idle. The claim also costs
+        the next GEMM its L1 cache, which only the kernels with wgmma can spare.
+        """
+        each = ceil_div(blocks, self.hardware.num_sms)
+        if self.gemm is None or not self.gemm.wgmma or each > 4:
+            return 0
+        return self.hardware.shared_bytes * 2 // 9 * (2 if each <= 2 else 1)
