@@ -54,7 +54,7 @@ class MapleForCausalLM(MellumForCausalLM):
     config: MapleConfig
     # GLM's attention leaves the sliding window to the mask, which these ignore.
     _supports_flash_attn = False
-    _keep_in_fp32_modules_strict = ("mlp.gate.weight",)
+    _keep_in_fp32_modules_strict = ["mlp.gate.weight"]  # noqa: RUF012
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)

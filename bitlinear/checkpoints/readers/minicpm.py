@@ -23,7 +23,7 @@ def as_granite(config: dict[str, Any]) -> dict[str, Any]:
     """The config of the GraniteForCausalLM that computes the same, from the same tensors."""
 
     def number(key: str, default: float | None = None) -> Any:
-        value = config.get(key, default)
+        value: Any = config.get(key, default)
         if type(value) not in (int, float) or not 0 < value < math.inf:
             raise ValueError(f"config.json: {key} must be a positive number, got {value!r}")
         return value

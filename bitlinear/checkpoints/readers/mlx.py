@@ -44,11 +44,10 @@ def read(
 ) -> Checkpoint:
     kept = {key: value for key, value in config.items() if key != "quantization"}
     checkpoint = Checkpoint("MLX affine", kept, dict(tensors), exhaustive=True)
-    rename = str
     if config.get("model_type") in _QWEN35_TYPES:
         _keep_qwen35_decoder(checkpoint)
-        rename = _decoder_name
-    own_settings = {rename(name): own for name, own in settings.items() if isinstance(own, dict)}
+        settings = {_decoder_name(name): value for name, value in settings.items()}
+    own_settings = {name: own for name, own in settings.items() if isinstance(own, dict)}
     stacks: dict[str, Stored] = {}
     experts = 0
     for key, codes in list(checkpoint.tensors.items()):

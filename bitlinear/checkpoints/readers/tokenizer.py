@@ -31,6 +31,7 @@ def load_tokenizer(source: Source) -> Any:
 def tokenizer_if_any(source: Source) -> Any:
     require("transformers", "loading a tokenizer")
     found = find_tokenizer(source)
+    tokenizer: Any
     if isinstance(found, GgufFile):
         from bitlinear.checkpoints.readers.gguf.tokenizer import build_tokenizer, has_tokenizer
 
@@ -62,12 +63,10 @@ def _from_plain_folder(folder: Path) -> Any:
 
     # transformers would warn about a model type that it lacks, and that our readers translate.
     config = read_json(folder / CONFIG_NAME) if (folder / CONFIG_NAME).is_file() else {}
-    is_known = str(config.get("model_type")) in CONFIG_MAPPING
-    options = (
-        {}
-        if is_known
-        else {"config": PreTrainedConfig(tokenizer_class=config.get("tokenizer_class"))}
-    )
+    options = {}
+    if str(config.get("model_type")) not in CONFIG_MAPPING:
+        blank = {"tokenizer_class": config.get("tokenizer_class")}
+        options["config"] = PreTrainedConfig.from_dict(blank)
     try:
         return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
     except (ImportError, OSError):
