@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 import torch
-import transformers
+import transformers.modeling_utils  # noqa: F401  (counts as the interpreter's memory)
 
 import bitlinear
 from bitlinear.backends import cpu
@@ -40,7 +40,6 @@ class MemoryWatch:
 
 
 def measure_start_and_memory(source: str) -> Any:
-    assert transformers.LlamaForCausalLM  # imports the modelling code: it counts as the interpreter
     interpreter = resident_mb()
     model = bitlinear.load(source, device="cpu", dtype=torch.bfloat16)
     watch = MemoryWatch()

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,7 +12,7 @@ from bitlinear.backends.cpu.kernels.dots import DigitDots, DotQuantizer, FactorD
 from bitlinear.backends.cpu.kernels.matrices import Layout
 from bitlinear.backends.cpu.kernels.quantize import Quantizer
 from bitlinear.backends.cpu.memory import BufferPool
-from bitlinear.backends.cpu.program import Argument, Program
+from bitlinear.backends.cpu.program import Program
 from bitlinear.backends.decoder import Gate, Norm, Rotation
 from bitlinear.packing import ceil_div
 
@@ -21,7 +20,7 @@ from bitlinear.packing import ceil_div
 LEAST_GEMM_ROWS = 10
 _GEMV_TASK_BYTES = 16 << 10
 _GEMM_TASK_LINES = 768  # outputs times bases
-_FLOAT_ROWS = 48  # whose float32 activations fit the L2 cache
+_GEMV_ROWS = 48  # of a launch, so that their activations fit the L2 cache
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +32,16 @@ class Weights:
     factor: float = 1.0
 
     @property
-    def arguments(self) -> dict[str, Argument]:
-        return {"codes": self.codes, "scales": self.scales, "height": self.codes.shape[-2]}
+    def arguments(self) -> dict[str, Any]:
+        matrix = {"codes": self.codes, "scales": self.scales, "height": self.codes.shape[-2]}
+        return matrix | {"bias": self.bias, "factor": float(self.factor)}
+
+    @property
+    def bias_dtype(self) -> torch.dtype | None:
+        return None if self.bias is None else self.bias.dtype
+
+    def work(self, out: torch.Tensor) -> int:
+        return out.numel() * self.layout.row_bytes * self.layout.bases // 8
 
 
 class Input(NamedTuple):
@@ -43,6 +50,10 @@ class Input(NamedTuple):
     values: torch.Tensor
     rows: int
     quantizer: Quantizer | None
+
+    @property
+    def for_gemm(self) -> bool:
+        return not isinstance(self.quantizer, DotQuantizer | None)
 
 
 class Routes(NamedTuple):
@@ -126,7 +137,7 @@ class Launcher:
     def arrange(self, x: Input, routes: Routes | None = None) -> Input:
         """Transpose into panels, if the input is for the GEMM."""
         quantizer = x.quantizer
-        if quantizer is None or isinstance(quantizer, DotQuantizer):
+        if quantizer is None or not x.for_gemm:
             return x
         slots, top_k = (routes.slots, routes.top_k) if routes else (None, 1)
         count = x.rows if slots is None else len(slots)
@@ -148,55 +159,46 @@ class Launcher:
         barrier: bool = True,
     ) -> None:
         """Fill float32 `out`, or add to it, from an arranged input."""
-        layout, isa, (out_rows, features) = weights.layout, self.program.isa, out.shape
-        bias_dtype = None if weights.bias is None else weights.bias.dtype
         choices, top_k, slots = routes or (None, 1, None)
-        add = partial(
-            self.program.add,
-            work=out.numel() * layout.row_bytes * layout.bases // 8,
-            **weights.arguments,
-            out_features=features,
-            bias=weights.bias,
-            factor=float(weights.factor),
-            accumulate=accumulate,
-            choices=choices,
-            top_k=top_k,
-            slots=slots,
-            barrier=barrier,
-        )
-        if x.quantizer and not isinstance(x.quantizer, DotQuantizer):
-            panels = ceil_div(x.rows, gemm.PANEL_ROWS)
-            size = _gemm_task_features(features, panels, layout.bases)
-            blocked = gemm.TernaryGemm(layout, x.quantizer, bias_dtype)
-            tasks = panels * ceil_div(features, size)
-            add(
-                blocked,
-                tasks,
-                blocked.scratch_bytes(size),
-                x=x.values,
-                rows=x.rows,
-                out=out,
-                task_features=size,
-            )
-            return
-        kernel: gemv.IntegerGemv | gemv.FloatGemv
-        if x.quantizer:
-            kernel = gemv.IntegerGemv(layout, x.quantizer, bias_dtype)
+        job = weights.arguments | {"choices": choices, "top_k": top_k, "slots": slots}
+        job |= {"out_features": out.shape[1], "accumulate": accumulate, "barrier": barrier}
+        if x.for_gemm:
+            self._gemm(weights, x, out, job)
         else:
-            height = 1 if routes or x.rows == 1 else 3 if isa.lanes < 16 or x.rows < 4 else 6
-            kernel = gemv.FloatGemv(layout, bias_dtype, height)
-        size = gemv.REGISTER_TILE * ceil_div(
-            _GEMV_TASK_BYTES, gemv.REGISTER_TILE * layout.row_bytes * layout.bases
-        )
-        tasks = ceil_div(features, size)
-        add = partial(add, kernel, scratch_bytes=kernel.scratch_bytes, task_features=size)
-        if routes:
-            add(tasks * out_rows, x=x.values, rows=1, out=out)
+            self._gemv(weights, x, out, job)
+
+    def _gemm(self, weights: Weights, x: Input, out: torch.Tensor, job: dict[str, Any]) -> None:
+        assert x.quantizer is not None
+        kernel = gemm.TernaryGemm(weights.layout, x.quantizer, weights.bias_dtype)
+        features, panels = out.shape[1], ceil_div(x.rows, gemm.PANEL_ROWS)
+        size = _gemm_task_features(features, panels, weights.layout.bases)
+        job |= {"x": x.values, "rows": x.rows, "out": out, "task_features": size}
+        tasks = panels * ceil_div(features, size)
+        self.program.add(kernel, tasks, kernel.scratch_bytes(size), work=weights.work(out), **job)
+
+    def _gemv(self, weights: Weights, x: Input, out: torch.Tensor, job: dict[str, Any]) -> None:
+        layout, routed = weights.layout, job["choices"] is not None
+        kernel: gemv.IntegerGemv | gemv.FloatGemv
+        if isinstance(x.quantizer, DotQuantizer):
+            kernel = gemv.IntegerGemv(layout, x.quantizer, weights.bias_dtype)
+        else:
+            tallest = 6 if self.program.isa.registers == 32 and x.rows > 3 else 3
+            kernel = gemv.FloatGemv(
+                layout, weights.bias_dtype, 1 if routed or x.rows == 1 else tallest
+            )
+        tile_bytes = gemv.REGISTER_TILE * layout.row_bytes * layout.bases
+        job["task_features"] = size = gemv.REGISTER_TILE * ceil_div(_GEMV_TASK_BYTES, tile_bytes)
+        tasks, scratch_bytes = ceil_div(out.shape[1], size), kernel.scratch_bytes
+        if routed:
+            job |= {"x": x.values, "rows": 1, "out": out}
+            self.program.add(kernel, tasks * len(out), scratch_bytes, work=weights.work(out), **job)
             return
-        for top in range(0, x.rows, _FLOAT_ROWS):
-            some = slice(top, top + _FLOAT_ROWS)
-            first = {"barrier": False} if top else {"streams": weights.codes}
-            add(tasks, x=x.values[some], rows=len(out[some]), out=out[some], **first)
+        job["streams"] = weights.codes
+        for top in range(0, x.rows, _GEMV_ROWS):
+            some = out[top : top + _GEMV_ROWS]
+            job |= {"x": x.values[top:], "rows": len(some), "out": some}
+            self.program.add(kernel, tasks, scratch_bytes, work=weights.work(some), **job)
+            job |= {"barrier": False, "streams": None}
 
     def look_up(
         self,
@@ -216,7 +218,6 @@ class Launcher:
             **weights.arguments,
             ids=ids,
             signs=signs,
-            factor=float(weights.factor),
             out=out,
         )
 

@@ -77,8 +77,8 @@ class Program:
         scratch_at = _COUNTERS_AT + num_threads * counter_bytes
         memory = kept_memory(scratch_at + num_threads * self._scratch_bytes)
         ctypes.memset(memory.address, 0, scratch_at)
-        job = (0, memory.address, num_threads, self._table.ctypes.data, count, counter_bytes)
-        job += (memory.address + scratch_at, self._scratch_bytes, _yield_address())
+        job = [0, memory.address, num_threads, self._table.ctypes.data, count, counter_bytes]
+        job += [memory.address + scratch_at, self._scratch_bytes, _yield_address()]
         struct.pack_into(f"{len(job)}q", memory.view, 0, *job)
         threads.run(_runner(self.isa), memory.address, num_threads)
 

@@ -4,7 +4,7 @@ That takes a fraction of a second, so such kernels can be specialised on a model
 """
 
 import hashlib
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import llvmlite
 from llvmlite import binding, ir
@@ -18,8 +18,9 @@ from bitlinear.backends.cpu.instruction_sets import ON_X86, InstructionSet
 class Kernel(Protocol):
     """A frozen dataclass of all that the code is specialised on."""
 
-    # The names of the int64 arguments, which the code reads from a record: the job.
-    arguments: ClassVar[tuple[str, ...]]
+    @property
+    def arguments(self) -> tuple[str, ...]:
+        """The names of the int64 arguments, which the code reads from a record: the job."""
 
     def emit(self, e: Emitter, job: Record, scratch: Value, task: Value) -> None:
         """The code of one task. `scratch` is the thread's own, and starts on a cache line."""

@@ -133,6 +133,9 @@ class CpuOps:
     def sampler(self, sequences: Sequences, vocabulary: int) -> Sampler:
         return CpuSampler(self, self.recorder, sequences, vocabulary)
 
+    def compile_ahead(self, works: Sequence[Callable[[], object]]) -> None:
+        """Kernels compile as their launches are recorded."""
+
     def capture(self, work: Callable[[], Result]) -> Callable[[], Result]:
         return self.recorder.capture(work)
 

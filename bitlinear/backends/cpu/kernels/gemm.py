@@ -135,13 +135,19 @@ class TernaryGemm:
                 tile.add_span(
                     job.x + ((panel * quantizer.spans + span) * quantizer.terms + term) * size
                 )
-        side = min(e.isa.lanes, 8)
+        self._write(e, job, scratch, tile, panel, first)
+
+    def _write(
+        self, e: Emitter, job: Record, scratch: Value, tile: "_Tile", panel: Value, first: Value
+    ) -> None:
+        """Transpose the totals back, a square at a time, through the tables' memory."""
+        side, count = min(e.isa.lanes, 8), tile.count
         for lane in e.range(0, (job.rows - panel * PANEL_ROWS).min(PANEL_ROWS), side):
             for feature in e.range(0, count, side):
                 starts = [(feature + index) * PANEL_ROWS + lane for index in range(side)]
                 square = transposed([floats.load(e, tile.totals, start, side) for start in starts])
-                for index, sums in enumerate(square):
-                    floats.store(e, scratch, index * side, sums)
+                for place, sums in enumerate(square):
+                    floats.store(e, scratch, place * side, sums)
                 for index in e.range(0, side):
                     row = _slot(e, job, panel * PANEL_ROWS + lane + index)
                     with e.when(row >= 0):
