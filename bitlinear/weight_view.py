@@ -181,7 +181,8 @@ class _CompiledView(torch.Tensor):
         elif func is F.multi_head_attention_forward and _is_compiled(args[11], transposed=False):
             # The compiler does not look inside, so the output projection is done out here.
             identity = torch.eye(first.shape[-1], dtype=first.dtype, device=first.device)
-            heads, attention = func(*(*args[:11], identity, None, *args[13:]), **kwargs)
+            inputs: Any = (*args[:11], identity, None, *args[13:])
+            heads, attention = func(*inputs, **kwargs)
             return args[11].layer.multiply(heads, args[12]), attention
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)

@@ -243,6 +243,7 @@ def transposed_linear(
         packed = problem.packed(codes, scales)
         raise ValueError(f"a gradient of shape {list(grad.shape)} does not fit {packed}")
     out = grad.new_empty(rows, problem.in_features)
+    codes, scales = codes.contiguous(), scales.contiguous()
     if rows and route.kernel.run(grad.contiguous(), codes, scales, out, rows):
         return out
     return fallback.multiply_transposed(grad, problem.packed(codes, scales))
