@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*ruin")
 
 PROMPT = torch.randint(3, 300, (40,), generator=torch.Generator().manual_seed(0)).tolist()
 NEW_TOKENS = 4
-EXACT_CASES = [case for case in CASES if case != "int8 activations"]
+EXACT_CASES = [case for case in CASES if case not in ("int8 activations", "delta net")]
 
 
 @contextlib.contextmanager
@@ -72,11 +72,18 @@ def saved(case, folder):
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize("case", EXACT_CASES)
 def test_log_probabilities_are_ours(case, ranks, tmp_path):
-    if case == "delta net":
-        pytest.importorskip("torchvision", reason="vLLM's Qwen3.5 imports it")
     model = saved(case, tmp_path)
     with engine(tmp_path, ranks) as llm:
         assert largest_difference(llm, model) < 1e-4
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_delta_net(ranks, tmp_path):
+    """vLLM's CPU kernel for it takes only bfloat16."""
+    pytest.importorskip("torchvision", reason="vLLM's Qwen3.5 imports it")
+    model = saved("delta net", tmp_path)
+    with engine(tmp_path, ranks, dtype="bfloat16") as llm:
+        assert largest_difference(llm, model) < 0.1
 
 
 def test_compiled(tmp_path):
