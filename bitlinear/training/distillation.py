@@ -82,7 +82,8 @@ def distill(
     shown = progress and ranks.index == 0
     samples = _given_samples(model, batches, seed) if batches else None
     longest = samples.longest if samples else context_length(model, WINDOW)
-    room = plan_memory(model, layers, place, longest, ranks)
+    compiled = place.type == "cuda" and minutes >= _FEWEST_COMPILED_MINUTES and has_triton()
+    room = plan_memory(model, layers, place, longest, ranks, compiled)
 
     options = {"bases": bases, "group_size": group_size, "rotate": rotate, "skip": skip}
     state_file, state = None, None
@@ -102,7 +103,7 @@ def distill(
             seconds = 0.0 if steps else _SAMPLING_SHARE * 60 * minutes
             text = own_text(student.teacher, seconds, rows, seed, ranks, shown)
         del state
-        if place.type == "cuda" and minutes >= _FEWEST_COMPILED_MINUTES and has_triton():
+        if compiled:
             student.compile()
         samples = samples or Samples([Batch((), {"input_ids": ids}) for ids in text], True, seed)
         gpus = ranks.count if place.type == "cuda" else 1

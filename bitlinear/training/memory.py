@@ -17,6 +17,7 @@ _BYTES_PER_PARAMETER = 26
 _BYTES_PER_LOGIT = 24
 # Each input and output of a layer is kept in about two forms for the backward pass.
 _COPIES_OF_ACTIVATIONS = 2
+_COMPILED_SHARE = 0.5  # of both, since fused kernels keep no intermediate values
 _USABLE_SHARE = 0.8
 
 
@@ -26,13 +27,19 @@ class Room(NamedTuple):
 
 
 def plan_memory(
-    model: Any, layers: list[Candidate], device: torch.device, fewest: int, ranks: Ranks
+    model: Any,
+    layers: list[Candidate],
+    device: torch.device,
+    fewest: int,
+    ranks: Ranks,
+    compiled: bool,
 ) -> Room:
     """Raises MemoryError unless a batch of `fewest` tokens fits."""
     width = 4 if device.type == "cpu" else 2
     fixed = _BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in model.parameters())
     features = sum(sum(layer.weight.shape) for layer in layers)
     per_token = _COPIES_OF_ACTIVATIONS * width * features + _BYTES_PER_LOGIT * _classes(model)
+    per_token = math.ceil(per_token * (_COMPILED_SHARE if compiled else 1))
     sharers = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if device.type == "cpu" else 1
     free = _USABLE_SHARE * min(ranks.gather(free_bytes(device))) / sharers
     if (needed := fixed + fewest * per_token) > free:
