@@ -87,13 +87,14 @@ class VocabularyMethod(PackedMethod):
                 f"the model's vocabulary is {layer.org_vocab_size} x {layer.embedding_dim} by its "
                 f"config, but {name} is {stored.record.shape}"
             )
-        if stored not in self._tables:
+        key = (stored.read, repr(stored.record.input_transform))  # equal for a tied pair
+        if key not in self._tables:
             weight = shards.read_weight(checkpoint, name)
             weight = weight.rows(slice(own.org_vocab_start_index, own.org_vocab_end_index))
             weight = shards.padded(weight, layer.num_embeddings_per_partition)
             head: Any = shards.linear_layer(weight, layer.weight.device, layer.params_dtype)
-            self._tables[stored] = head
-        head = self._tables[stored]
+            self._tables[key] = head
+        head = self._tables[key]
         layer.parts = nn.ModuleList([head])
         if stored.record.kind == "embedding":
             options = {"input_transform": head.input_transform, "dtype": layer.params_dtype}
