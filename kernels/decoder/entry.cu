@@ -7,6 +7,7 @@ static_assert(sizeof(Body::Shared) <= Config::kSharedBytes);
 
 extern "C" __global__ void CLUSTER __launch_bounds__(Config::kThreads, Config::kResidentBlocks)
     ENTRY(const __grid_constant__ Body::Operands operands) {
+  if constexpr (Config::kTriggersFirst) pdl_trigger();
   Body body(operands, at<Body::Shared>(shared_memory()), blockIdx.x);
   if (body.idle()) return;
   pdl_wait();

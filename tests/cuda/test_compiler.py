@@ -88,6 +88,7 @@ def test_the_kernels_of_generation_compile(hardware):
         "stream_gemv",
         "row_pass",
         "lookup",
+        "gemv_narrow",
         "attention_rope",
         "attention_prefill",
         "attention_step",

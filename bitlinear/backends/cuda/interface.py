@@ -42,6 +42,7 @@ class Kernel(NamedTuple):
     arguments: str  # a `struct` format: the first parameter, then any tensor maps
     cluster_size: int = 1  # blocks in a cluster
     exclusive_sm: bool = False  # whether each block gets its own SM, where there are enough
+    overlaps: bool = True  # whether it may start while the previous kernel still runs
 
 
 # launch(blocks, *arguments)

@@ -59,7 +59,8 @@ class Gpu:
                 )
             self._functions.setdefault(kernel, (function, handle, exclusive))
         _, handle, exclusive = self._functions[kernel]
-        return Launcher(self.index, kernel, handle, self.hardware.capability >= (9, 0), exclusive)
+        pdl = kernel.overlaps and self.hardware.capability >= (9, 0)
+        return Launcher(self.index, kernel, handle, pdl, exclusive)
 
     def load_ahead(self, kernels: Iterable[Kernel]) -> None:
         """Compile on several cores, so that `load` finds them all ready."""

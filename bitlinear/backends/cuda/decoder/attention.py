@@ -58,6 +58,7 @@ class AttentionPrefill(_Heads):
 @dataclass(frozen=True, kw_only=True)
 class AttentionStep(_Heads):
     header: ClassVar[str] = "attention/step"
+    triggers_first: ClassVar[bool] = True
 
     block_heads: int
     splits: int  # the most clusters that share one context

@@ -17,6 +17,8 @@ class Body:
     header: ClassVar[str]  # in kernels/
     operands: ClassVar[str]  # the `struct` format of its Operands
     triggers: ClassVar[bool] = True  # whether the next kernel may start before this one ends
+    # Whether it may even before the previous one ends, so that a GEMV loads its weights meanwhile.
+    triggers_first: ClassVar[bool] = False
 
     threads: int
     cluster_size: int = 1
@@ -36,6 +38,7 @@ class Body:
             f"#define CLUSTER {cluster}",
         ]
         settings = asdict(self) | {"shared_bytes": shared_bytes, "triggers": self.triggers}
+        settings["triggers_first"] = self.triggers_first
         source = kernel_source("decoder/entry", settings, preamble)
         return Kernel(name, source, self.threads, shared_bytes, self.operands, self.cluster_size)
 

@@ -57,6 +57,7 @@ class _Delta(Body):
 @dataclass(frozen=True, kw_only=True)
 class DeltaStep(_Delta):
     header: ClassVar[str] = "delta/step"
+    triggers_first: ClassVar[bool] = True
 
     def shared_bytes(self) -> int:
         return 4 * self.channels + 16 * (self.cluster_size * self.threads // 32 + 1)

@@ -97,7 +97,8 @@ class ScreenedHead:
         settings |= {"shares": self.shares, "run": self.run, "scanners": _SCANNERS}
         source = kernel_source(f"head/{name}", settings)
         threads, arguments = variant.block_threads(), "4Qi4x7Qi4x"
-        return self.gpu.load(Kernel(f"bitlinear_{name}", source, threads, shared_bytes, arguments))
+        kernel = Kernel(f"bitlinear_{name}", source, threads, shared_bytes, arguments)
+        return self.gpu.load(kernel._replace(overlaps=not tokens))  # as Int8Gemv's
 
 
 def _copy_format(weight: torch.Tensor) -> Problem:

@@ -37,7 +37,16 @@ class Int8Gemv(Variant):
 
     def kernel(self, problem: Problem) -> Kernel:
         source, shared_bytes = self.source(problem), self.shared_bytes(problem)
-        return Kernel("bitlinear_int8_gemv", source, self.block_threads(), shared_bytes, OPERANDS)
+        # Its loads need the L1 cache, which an SM keeps as shared memory until it is idle. One
+        # block that started too early would hold up the whole launch.
+        return Kernel(
+            "bitlinear_int8_gemv",
+            source,
+            self.block_threads(),
+            shared_bytes,
+            OPERANDS,
+            overlaps=False,
+        )
 
 
 def tile_tokens(problem: Problem, rows: int, hardware: Hardware) -> int:
