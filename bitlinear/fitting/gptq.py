@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 import torch
 
+from bitlinear.fitting.descent import descend
 from bitlinear.fitting.joint import matrix_scales, passes_for, round_scales, scale_dtype
-from bitlinear.fitting.levels import midpoints, nearest_trits, signed_levels
+from bitlinear.fitting.levels import ascending_levels, midpoints, nearest_trits
 from bitlinear.fitting.measure import grouped, slices_of
 from bitlinear.fitting.search import fit_scales
 from bitlinear.fitting.statistics import GptqFactors, InputStatistics
@@ -20,8 +21,7 @@ def pack_calibrated(
     """Fit float32 `weight`, which is on the device of `statistics`, behind their rotation."""
     target, factors = statistics.rotated(statistics.corrected(weight)), statistics.gptq_factors
     scales = weighted_scales(target, factors.importance, bases, group_size)
-    by_group = scales.float().expand(-1, len(target), -1).permute(1, 2, 0)
-    levels = _ascending_levels(by_group.transpose(0, 1))
+    levels = ascending_levels(scales.float().expand(-1, len(target), -1).permute(2, 1, 0))
     edges = midpoints(levels)
 
     def nearest(group: int, values: torch.Tensor) -> torch.Tensor:
@@ -30,7 +30,10 @@ def pack_calibrated(
 
     width = group_size if isinstance(group_size, int) else target.shape[1]
     rounded = round_by_gptq(target, factors, width, nearest)
+    if statistics.rotation is not None:  # without one, the fit stays what earlier releases gave
+        descend(target, statistics.damped_hessian(), rounded, scales, group_size)
 
+    by_group = scales.float().expand(-1, len(target), -1).permute(1, 2, 0)
     data = weight.new_empty(codes_shape(bases, weight.shape), dtype=torch.uint8)
     for rows in slices_of(weight):
         groups = grouped(rounded[rows], group_size)
@@ -60,16 +63,10 @@ def nearest_error(
     """Each row's weighted squared error by plain rounding, which predicts that of GPTQ."""
     groups = grouped(weight, group_size)
     scales = weighted_scales(weight, importance, bases, group_size).float()
-    levels = _ascending_levels(scales.expand(-1, len(weight), -1).permute(1, 2, 0))
+    levels = ascending_levels(scales.expand(-1, len(weight), -1).permute(1, 2, 0))
     magnitudes = groups.abs().contiguous()
     nearest = levels.gather(2, torch.searchsorted(midpoints(levels), magnitudes))
     return ((magnitudes - nearest).square_() * grouped(importance, group_size)).sum((1, 2))
-
-
-def _ascending_levels(scales: torch.Tensor) -> torch.Tensor:
-    """`[..., bases]` -> the `[..., levels]` that are not negative."""
-    levels = signed_levels(scales.flatten(0, -2)).abs().sort(dim=1).values
-    return levels.unflatten(0, scales.shape[:-1])
 
 
 def round_by_gptq(

@@ -31,6 +31,12 @@ def signed_levels(scales: torch.Tensor) -> torch.Tensor:
     return levels
 
 
+def ascending_levels(scales: torch.Tensor) -> torch.Tensor:
+    """`[..., bases]` -> the `[..., levels]` that are not negative."""
+    levels = signed_levels(scales.flatten(0, -2)).abs().sort(dim=1).values
+    return levels.unflatten(0, scales.shape[:-1])
+
+
 def midpoints(ascending: torch.Tensor) -> torch.Tensor:
     return ascending[..., :-1].lerp(ascending[..., 1:], 0.5)
 

@@ -34,8 +34,8 @@ class InputStatistics:
         device: torch.device,
         rotation: Callable[[torch.Tensor], torch.Tensor] | None = None,
     ) -> None:
-        """`gptq_factors` are for inputs after the orthogonal `rotation`; all else is before it."""
-        self.rotated = rotation or (lambda rows: rows)
+        """Rounding is for inputs after the orthogonal `rotation`; the sums are from before it."""
+        self.rotation = rotation
         self.hessian = torch.zeros(in_features, in_features, dtype=torch.float32, device=device)
         self.drift: torch.Tensor | None = None
         self._total_weight = self._rows = self._squared_rows = 0.0
@@ -60,13 +60,21 @@ class InputStatistics:
                 self.drift = torch.zeros_like(self.hessian)
             self.drift.addmm_((x0.to(x) - x).T, weighted)
 
+    def rotated(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows if self.rotation is None else self.rotation(rows)
+
+    def damped_hessian(self) -> torch.Tensor:
+        """Of the rotated inputs, as rounding uses it."""
+        hessian = self.rotated(self.rotated(self.hessian).T).T.clone()
+        return self._damped(hessian, 0.05 + 0.5 * self._scarcity)
+
     @cached_property
     def gptq_factors(self) -> GptqFactors:
         """Strong inputs go first, while there are others left to make up for them."""
-        hessian = self.rotated(self.rotated(self.hessian).T)
+        hessian = self.damped_hessian()
         backwards = hessian.diagonal().argsort(stable=True)
         hessian = hessian[backwards.unsqueeze(1), backwards]
-        upper = self._damped_factor(hessian, 0.05 + 0.5 * self._scarcity).flip(0, 1)
+        upper = torch.linalg.cholesky(hessian).flip(0, 1)
         order, pivots = backwards.flip(0), upper.diagonal().clone()
         importance = torch.empty_like(pivots).index_copy_(0, order, pivots.square())
         return GptqFactors(order, upper.div_(pivots), importance / self._total_weight)
@@ -75,7 +83,9 @@ class InputStatistics:
         """The matrix that makes from `x` what is nearest to the output of `weight` on `x0`."""
         if self.drift is None:
             return weight
-        factor = self._damped_factor(self.hessian.clone(), 0.05 + 8 * self._scarcity)
+        factor = torch.linalg.cholesky(
+            self._damped(self.hessian.clone(), 0.05 + 8 * self._scarcity)
+        )
         return weight + torch.cholesky_solve((weight @ self.drift).T, factor).T
 
     def output_error(self, weight: torch.Tensor, fitted: torch.Tensor) -> float:
@@ -88,9 +98,9 @@ class InputStatistics:
         """Inputs per row. A row that hardly matters, such as padding, hardly counts."""
         return len(self.hessian) * self._squared_rows / self._rows**2
 
-    def _damped_factor(self, hessian: torch.Tensor, share: float) -> torch.Tensor:
+    def _damped(self, hessian: torch.Tensor, share: float) -> torch.Tensor:
         # Mostly by each input's own strength: a few inputs can be thousands of times the others,
         # and a share of the mean would drown those.
         strength = hessian.diagonal()
         strength += share * strength + 0.001 * (1 + 10 * self._scarcity) * strength.mean()
-        return torch.linalg.cholesky(hessian)
+        return hessian

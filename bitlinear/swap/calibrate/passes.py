@@ -68,7 +68,7 @@ class Pass:
         sample_weights = None
         if sensitivity is not None and len(sensitivity) == len(x):
             sample_weights = self.weigh(sensitivity)
-        if self.int8 and isinstance(rotation := statistics.rotated, Hadamard):
+        if self.int8 and isinstance(rotation := statistics.rotation, Hadamard):
             x = rotation.inverse(torch.div(*quantize(rotation(x.to(statistics.hessian)))))
         elif self.int8:
             x = torch.div(*quantize(x))
