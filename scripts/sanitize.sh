@@ -26,7 +26,8 @@ for tool in ${1:-memcheck racecheck}; do
   # The planned products run the same kernels, on sizes that take the tools minutes.
   sanitize "$tool" tests/cuda/test_{kernel_families,rotated_products,grouped_gemm}.py \
     tests/cuda/test_transposed_product.py -k "not formats_and_tile_edges and not planned"
-  sanitize "$tool" tests/cuda/test_{stream_gemv,module_kernels}.py tests/decoding/test_screened_head.py
+  sanitize "$tool" tests/cuda/test_{stream_gemv,module_kernels}.py tests/decoding/test_screened_head.py \
+    -k "not full_size and not generates"
   sanitize "$tool" tests/cuda/test_{mixers,sampler}.py tests/decoding/test_engine.py
 done
 

@@ -1,4 +1,4 @@
-// The entry point of the attention, delta rule and sampling kernels. Python names the Body.
+// The entry point of the mixers, the sampler and other small kernels. Python names the Body.
 //
 // A body's constructor runs while earlier kernels of the step still do, so it may touch only
 // weights and what the last step left. That is complete, since the kernel that ends a step never

@@ -47,8 +47,7 @@ struct StreamToken {
                                         (C::kNorm || kSame<typename C::Input, BFloat16>);
   // To the input's type, as a layer's own transform would. Generation is free of that.
   static constexpr bool kRoundsRotation = C::kRotation > 0 && !C::kNorm && !C::kEarly;
-  // int8 needs the largest value first. One pass keeps its values meanwhile; more compute them
-  // twice.
+  // int8 needs the largest value first, so several passes compute their values twice.
   static constexpr bool kScansFirst = C::kInt8 && C::kPasses > 1;
 
   struct Shared {

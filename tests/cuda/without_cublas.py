@@ -3,6 +3,8 @@
 It does so with none of our kernels loaded (CUDA 13.0), so dense layers are computed another way.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 
@@ -12,5 +14,9 @@ def linear(x, weight, bias=None):
     return (y if bias is None else y + bias).to(x.dtype)
 
 
-F.linear = linear
+def addmm(bias, x, other, *, out):
+    return out.copy_(x.float() @ other.float() + bias)
+
+
+F.linear, torch.addmm, torch.mm = linear, addmm, partial(addmm, 0)
 torch.backends.cuda.enable_cudnn_sdp(False)

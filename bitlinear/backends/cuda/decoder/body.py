@@ -1,4 +1,4 @@
-"""The kernels that share kernels/decoder/entry.cu: attention, the delta rule and sampling."""
+"""The kernels that share kernels/decoder/entry.cu: the mixers, the sampler, small ones."""
 
 from dataclasses import asdict, dataclass
 from functools import cache, partial
