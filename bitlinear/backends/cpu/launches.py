@@ -18,7 +18,7 @@ from bitlinear.packing import ceil_div
 
 # From so many rows a matrix, the GEMM is faster though most of its panel is padding.
 LEAST_GEMM_ROWS = 10
-_GEMV_TASK_BYTES = 16 << 10
+_GEMV_TASK_BYTES = 32 << 10
 _GEMM_TASK_LINES = 768  # outputs times bases
 _GEMV_ROWS = 48  # of a launch, so that their activations fit the L2 cache
 
