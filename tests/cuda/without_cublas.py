@@ -14,8 +14,10 @@ def linear(x, weight, bias=None):
     return (y if bias is None else y + bias).to(x.dtype)
 
 
-def addmm(bias, x, other, *, out):
-    return out.copy_(x.float() @ other.float() + bias)
+def addmm(bias, x, other, *, out=None):
+    wide = torch.promote_types(x.dtype, torch.float32)
+    y = x.to(wide) @ other.to(wide) + bias
+    return y.to(x.dtype) if out is None else out.copy_(y)
 
 
 F.linear, torch.addmm, torch.mm = linear, addmm, partial(addmm, 0)
