@@ -85,7 +85,7 @@ def test_the_kernels_of_generation_compile(hardware):
     families = {kernel.name.removeprefix("bitlinear_") for kernel in kernels}
     assert families == {
         "fused_gemv",
-        "stream_gemv",
+        *["stream_gemv"] * (hardware.capability < (10, 0)),
         "row_pass",
         "lookup",
         "gemv_narrow",

@@ -70,8 +70,10 @@ def test_their_kernels_compile(hardware):
     head = ScreenedHead(torch.zeros(8, 2560, dtype=torch.bfloat16), gpu)
     head.refresh()
     head.logits(torch.zeros(16, 2560, dtype=torch.bfloat16), Screen(torch.ones(())))
+    has_one_bit_mma = hardware.capability < (10, 0)
     for name in (
-        *("stream_gemv", "row_pass", "lookup", "int8_gemv"),
+        *["stream_gemv"] * has_one_bit_mma,
+        *("row_pass", "lookup", "int8_gemv"),
         *("gemv_narrow", "grouped_gemv", "experts_choose", "experts_combine"),
         *("copy_head", "bound_logits", "exact_logits"),
     ):
