@@ -57,7 +57,7 @@ def read_calls(path: Path) -> list[Call]:
 
 def fit(calls: list[Call], records: Sequence[str] = Constants._fields) -> Constants:
     """Fits the named records, and keeps the others."""
-    start = {name: getattr(FITTED, name) for name in records}
+    start: dict[str, Any] = {name: getattr(FITTED, name) for name in records}
 
     def scaled(logs: Any) -> Constants:
         factors = iter(np.exp(logs))

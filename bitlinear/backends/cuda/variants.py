@@ -177,14 +177,11 @@ class InputPass(Variant):
     waits_first: bool = False
     rotation: int = 0
     top_k: int = 0
-    pieces_each: int = 2  # for a thread that quantizes
 
     def threads(self, problem: Problem) -> int:
         pieces = ceil_div(problem.in_features, self.PIECE)
-        for_a_row = min(
-            1 << (ceil_div(pieces, self.pieces_each) - 1).bit_length(), 1024 // self.pieces_each
-        )
-        wanted = for_a_row if self.quantizes else 128
+        two_pieces_each = min(1 << (ceil_div(pieces, 2) - 1).bit_length(), 512)
+        wanted = two_pieces_each if self.quantizes else 128
         return max(wanted, self.rotation // self.PIECE, 32)
 
     def row_share(self, problem: Problem) -> tuple[int, int]:

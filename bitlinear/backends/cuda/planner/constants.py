@@ -1,5 +1,6 @@
-"""The constants of `cost.py`, which scripts/fit_cost.py fits to timings on an H100.
+"""The constants of `cost.py`, which scripts/fit_cost.py fits to timings.
 
+Those of GemmAsync are from an H200, and the others from an H100, which has the same SMs.
 They are in microseconds unless noted, and describe the kernels, not any particular shape.
 """
 
@@ -64,24 +65,24 @@ class Gemm(NamedTuple):
 
 
 class GemmAsync(NamedTuple):
-    start: float = 1.89
-    per_wave: float = 0.125
-    per_output: float = 5.81e-05
-    split_k: float = 0.166
-    per_output_sent: float = 0.000133
-    per_weight_byte: float = 4e-07
+    start: float = 1.85
+    per_wave: float = 0.05
+    per_output: float = 5.94e-05
+    split_k: float = 0.293
+    per_output_sent: float = 0.000106
+    per_weight_byte: float = 3.88e-07
     # The rest are for one K tile and one warpgroup, and for 128 tokens where they grow with those.
-    int8_tensor_cores: float = 0.154
-    tensor_cores: float = 0.396
-    int8_dequantizing: float = 0.0822
-    dequantizing: float = 0.134
-    folding: float = 0.0149
-    scaling: float = 0.0896
-    scaling_per_group: float = 0.0173
-    overlapped_share: float = 1.45  # of those instructions, which still delays the tensor cores
-    latency: float = 0.0404
-    int8_loading_tokens: float = 0.161
-    loading_tokens: float = 0.0891
+    int8_tensor_cores: float = 0.172
+    tensor_cores: float = 0.412
+    int8_dequantizing: float = 0.0731
+    dequantizing: float = 0.129
+    folding: float = 0.00968
+    scaling: float = 0.0848
+    scaling_per_group: float = 0.0209
+    overlapped_share: float = 1.54  # of those instructions, which still delays the tensor cores
+    latency: float = 0.0316
+    int8_loading_tokens: float = 0.141
+    loading_tokens: float = 0.0665
 
 
 class GemmCluster(NamedTuple):

@@ -187,7 +187,7 @@ def async_gemms(problem: Problem, rows: int, hardware: Hardware) -> Iterator[Gem
             continue
         # Features, parts, and the splits to try.
         if tokens <= 32:
-            shapes = [(128, 1, (1, 2, 4, 5)), (64, 2, (1, 2, 4)), (128, 2, (1, 2)), (256, 1, (1,))]
+            shapes = [(128, 1, (1, 2, 4, 5)), (64, 2, (1, 2, 4)), (128, 2, (2,)), (256, 1, (1,))]
         elif tokens <= 64:
             shapes = [(128, 1, (1, 2, 4, 5)), (64, 2, (1, 2))]
         else:
