@@ -14,6 +14,7 @@ class Launch(NamedTuple):
     input_pass: float = 0.905
     input_pass_per_value: float = 7.01e-07
     reordering_per_value: float = 1.58e-06
+    piled_up_rotation_per_value: float = 2e-05  # the sweep has no rotations: timed by hand
     padding: float = 3.59
     padding_per_value: float = 3.09e-06
 
@@ -34,7 +35,7 @@ class GemmSmall(NamedTuple):
     narrow_loads_per_base: float = 0.0425
     int8: float = 0.122
     int8_scaling_per_base: float = 0.136
-    int8_scaling_halves: float = 0.0453
+    int8_scaling_halves: float = 0.052
     float32_products: float = 0.122
     float32_products_per_base: float = 0.108
     float32_per_base: float = 0.0767

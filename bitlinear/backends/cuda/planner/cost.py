@@ -22,6 +22,7 @@ from bitlinear.backends.cuda.variants import (
 from bitlinear.packing import ceil_div
 
 _FITTED_SMS = 132
+_PILED_UP_VALUES = 1 << 16  # that fill the idle SMs; the rest of a pass spreads by itself
 
 
 class _Occupancy(NamedTuple):
@@ -40,7 +41,7 @@ def microseconds(
     fitted: Constants = FITTED,
     rotated: bool = False,
 ) -> float:
-    """A `rotated` input needs a pass whatever the variant, so that pass is left out."""
+    """A `rotated` input needs a pass whatever the variant, so only the differences count."""
     if not isinstance(variant, (GemmSmall, Gemm)):
         return _unpack_and_matmul(problem, rows, hardware, fitted.unpack)
     occupancy = _occupancy(variant, problem, rows, hardware, fitted.launch)
@@ -52,7 +53,7 @@ def microseconds(
         product = _gemm_cluster(variant, problem, occupancy, fitted.gemm_cluster)
     else:
         product = _gemm(variant, problem, occupancy, fitted.gemm)
-    input_pass = 0 if rotated else _input_pass(variant, problem, rows, fitted.launch)
+    input_pass = (_rotation if rotated else _input_pass)(variant, problem, rows, fitted.launch)
     return input_pass + product + fitted.launch.per_rank * variant.split_k
 
 
@@ -75,6 +76,13 @@ def _input_pass(variant: Tiled, problem: Problem, rows: int, cost: constants.Lau
         return cost.input_pass + per_value * values
     padded = isinstance(variant, Gemm) and problem.in_features % 8
     return cost.padding + cost.padding_per_value * values if padded else 0
+
+
+def _rotation(variant: Tiled, problem: Problem, rows: int, cost: constants.Launch) -> float:
+    """Ahead of the small GEMM, the pass cannot claim the shared memory that would spread it."""
+    if not isinstance(variant, GemmSmall) or problem.activations == "int8":
+        return 0
+    return cost.piled_up_rotation_per_value * min(rows * problem.in_features, _PILED_UP_VALUES)
 
 
 def _gemm_small(
