@@ -16,9 +16,10 @@ from bitlinear.backends.base import (
     Product,
     Rotate,
     Rotation,
+    Trial,
 )
 from bitlinear.backends.cpu import instruction_sets, threads
-from bitlinear.backends.decoder import DecoderOps, Linear
+from bitlinear.backends.decoder import DecoderOps, Linear, Prologue
 
 
 def check_device(device: torch.device) -> None:
@@ -49,6 +50,25 @@ def prepare(problem: Problem, device: torch.device, may_unpack: bool) -> Product
     from bitlinear.backends.cpu.linear.product import CpuProduct
 
     return CpuProduct(problem, instruction_sets.chosen()).run
+
+
+def trials(device: torch.device) -> list[Trial]:
+    """The decoder's GEMV and GEMM, which `prepare` never chooses."""
+    problem = Problem(64, 256, 1, 128, "float", torch.bfloat16, torch.float16, None)
+
+    def product(
+        x: torch.Tensor,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        bias: torch.Tensor | None,
+        out: torch.Tensor,
+        rows: int,
+    ) -> None:
+        layer, ops = Linear(problem.packed(codes, scales)), decoder_ops(device, x.dtype, ())
+        out.copy_(ops.project([layer], Prologue(x.float()))[0])
+
+    families = {"integer GEMV": 1, "table GEMM": 40}
+    return [Trial(family, problem, rows, lambda: product) for family, rows in families.items()]
 
 
 def prepare_hadamard(rotation: Rotation, device: torch.device) -> Rotate:
