@@ -1,6 +1,6 @@
 """Which kernel variant runs a call: a pure function of its shape, its dtypes and the GPU.
 
-The rules here and in `tiling`, and the times in `cost`, come from sweeps on an H100. For other
+The rules here and in `tiling`, and the times in `cost`, come from sweeps on Hopper. For other
 GPUs they are only reasoned.
 """
 
