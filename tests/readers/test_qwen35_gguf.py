@@ -1,6 +1,6 @@
 import pytest
 import torch
-from checkpoint_fixtures import command
+from checkpoint_fixtures import assert_same_state, command
 from published import (
     assert_opens_as,
     assert_survives_saving,
@@ -175,3 +175,18 @@ def test_sampling_is_recommended_by_the_file_and_else_by_the_family(tmp_path, ti
         assert (thinking["temperature"], thinking["top_p"], thinking["top_k"]) == (0.6, 0.95, 20)
         assert model.config.recommended_sampling_without_thinking["presence_penalty"] == 1.5
         assert not model.generation_config.do_sample
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_slices_are_converted_on_several_threads(tmp_path, monkeypatch, tied_parts, inference):
+    path, threads = write_gguf(tmp_path / "m.gguf", "qwen35", *tied_parts), torch.get_num_threads()
+    expected = bitlinear.load(path)
+    monkeypatch.setattr("bitlinear.checkpoints.readers.gguf.tensors._SLICE_BYTES", 5000)
+    torch.set_num_threads(3)
+    try:
+        with torch.inference_mode(inference):
+            loaded = bitlinear.load(path)
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(threads)
+    assert_same_state(loaded, expected)

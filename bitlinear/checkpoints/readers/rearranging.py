@@ -17,11 +17,6 @@ Reorder = Callable[[torch.Tensor, int], torch.Tensor]
 _PIECE_ELEMENTS = 1 << 22
 
 
-def slice_bytes(device: torch.device) -> int:
-    """How much to convert at once: what a CPU's cache holds, or enough to hide a GPU's launches."""
-    return 1 << 20 if device.type == "cpu" else 1 << 24
-
-
 def shape_of(item: Stored) -> tuple[int, ...]:
     return item.shape if isinstance(item, StoredTensor) else item.record.shape
 

@@ -1,7 +1,9 @@
 """A GGUF file's tensors as lazily read packed matrices and floats."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -15,7 +17,7 @@ from bitlinear.checkpoints.readers.gguf.blocks import (
     BlockType,
     convert_i2_s,
 )
-from bitlinear.checkpoints.readers.rearranging import Stored, slice_bytes
+from bitlinear.checkpoints.readers.rearranging import Stored
 from bitlinear.checkpoints.storage.extras import require
 from bitlinear.checkpoints.storage.files import PinnedFile, read_bytes, tensor_at
 from bitlinear.checkpoints.storage.gguf_file import GgufFile, TensorInfo
@@ -30,6 +32,9 @@ _FLOAT_TYPES = {0: torch.float32, 1: torch.float16, 28: torch.float64, 30: torch
 # bitnet.cpp has used these ids for its lookup-table layouts, and upstream reuses one of them.
 _BITNET_CPP_TYPES = {37: "I8_S", 38: "TL1", 39: "TL2 (or MXFP4)"}
 _I2_S_BLOCK, _I2_S_TAIL = 128, 32
+# How much to convert at once: what a CPU's cache holds, or enough to hide a GPU's launches.
+_SLICE_BYTES, _GPU_SLICE_BYTES = 1 << 20, 1 << 24
+_MAX_WORKERS = 4
 
 
 class UnsupportedType(ValueError):
@@ -101,7 +106,8 @@ class TensorReader:
         nbytes = self._blocks_size(info, kind.name, *gguf.GGML_QUANT_SIZES[kind])
 
         def pieces() -> Iterator[torch.Tensor]:
-            for _, data in _row_ranges(self._data, info, nbytes, CPU):
+            for rows in _row_ranges(info, nbytes, CPU):
+                data = _read_rows(self._data, info, nbytes, rows)
                 yield torch.from_numpy(gguf.dequantize(data.numpy(), kind))
 
         def read() -> torch.Tensor:
@@ -152,37 +158,62 @@ def _matrix_shape(info: TensorInfo) -> tuple[int, int]:
     return math.prod(info.shape[:-1]), info.shape[-1]
 
 
-def _row_ranges(
-    source: PinnedFile, info: TensorInfo, nbytes: int, device: torch.device
-) -> Iterator[tuple[slice, torch.Tensor]]:
+def _row_ranges(info: TensorInfo, nbytes: int, device: torch.device) -> Iterator[slice]:
     count = _matrix_shape(info)[0]
-    row_bytes = nbytes // count
-    for rows in row_slices(count, row_bytes, slice_bytes(device)):
-        size = (rows.stop - rows.start) * row_bytes
-        data = read_bytes(source, info.offset + rows.start * row_bytes, size)
-        yield rows, data.to(device).view(-1, row_bytes)
+    return row_slices(count, nbytes // count, _SLICE_BYTES if device == CPU else _GPU_SLICE_BYTES)
+
+
+def _read_rows(source: PinnedFile, info: TensorInfo, nbytes: int, rows: slice) -> torch.Tensor:
+    row_bytes = nbytes // _matrix_shape(info)[0]
+    size = (rows.stop - rows.start) * row_bytes
+    return read_bytes(source, info.offset + rows.start * row_bytes, size).view(-1, row_bytes)
+
+
+@contextmanager
+def _slice_workers(device: torch.device) -> Iterator[Callable[..., Iterator[None]]]:
+    """A `map` that gives each CPU thread whole slices.
+
+    Left to torch, the threads would meet after every small operation, which on a busy machine
+    costs many times the work itself.
+    """
+    threads = torch.get_num_threads()
+    if device != CPU or threads == 1:
+        yield map
+        return
+    torch.set_num_threads(1)
+    try:
+        with ThreadPoolExecutor(min(threads, _MAX_WORKERS)) as pool:
+            yield pool.map
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _read_blocks(
     source: PinnedFile, info: TensorInfo, block: BlockType, device: torch.device
 ) -> Matrix:
-    count, width = _matrix_shape(info)
+    count, width = shape = _matrix_shape(info)
     if block is INT8_BLOCK:
         data = torch.empty(count, width, dtype=torch.int8, device=device)
     else:
         data = torch.empty(count, width // TRITS_PER_BYTE, dtype=torch.uint8, device=device)
     scales = data.new_empty((count, width // block.values), dtype=torch.float16)
-    with about(info.name):
-        for rows, stored in _row_ranges(source, info, scales.numel() * block.nbytes, device):
-            codes, factors = block.convert(stored.view(-1, block.nbytes))
-            data[rows] = codes.reshape(len(stored), -1)
-            scales[rows] = factors.view(len(stored), -1)
+    nbytes = scales.numel() * block.nbytes
+
+    @torch.inference_mode(data.is_inference())  # the mode belongs to a thread
+    def convert(rows: slice) -> None:
+        stored = _read_rows(source, info, nbytes, rows).to(device)
+        codes, factors = block.convert(stored.view(-1, block.nbytes))
+        data[rows] = codes.reshape(len(stored), -1)
+        scales[rows] = factors.view(len(stored), -1)
+
+    with about(info.name), _slice_workers(device) as each:
+        list(each(convert, _row_ranges(info, nbytes, device)))
         if not torch.stack(scales.aminmax()).isfinite().all():
             raise ValueError("scales contain NaN or Inf")
-    if block is INT8_BLOCK:
-        return Int8Tensor(data, scales, check_values=False)
-    shape = (count, width)
-    return coarsen(PackedTensor(data[None], scales[None], shape, block.values, check_values=False))
+        if block is INT8_BLOCK:
+            return Int8Tensor(data, scales, check_values=False)
+        packed = PackedTensor(data[None], scales[None], shape, block.values, check_values=False)
+        return coarsen(packed)
 
 
 def _read_i2_s(source: PinnedFile, info: TensorInfo, device: torch.device) -> PackedTensor:
