@@ -67,6 +67,7 @@ def _whole_characters(sample: bytes) -> bytes:
 
 def _parts(file: io.TextIOWrapper, path: Path) -> Iterator[str]:
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    lines: Iterator[str]
     lines = (line.lstrip("\ufeff") for line in iter(lambda: file.readline(_LONGEST_RECORD), ""))
     start = list(islice(lines, 1))
     while start and start[-1].isspace() and (line := next(lines, "")):

@@ -53,7 +53,7 @@ def distill(
     learning_rate: float = LEARNING_RATE,
     seed: int = 0,
     resume: str | os.PathLike[str] | None = None,
-    device: Device = None,
+    device: Device | None = None,
     progress: bool = True,
 ) -> DistillReport:
     """Pack a float model in place, training it to give the outputs that it gave before.
@@ -165,7 +165,7 @@ def _check_model(model: nn.Module, batches: list[Batch]) -> None:
         )
 
 
-def _training_device(model: nn.Module, device: Device) -> torch.device:
+def _training_device(model: nn.Module, device: Device | None) -> torch.device:
     home = next(model.parameters()).device
     if device is None:
         device = home if home.type == "cuda" else "cuda" if torch.cuda.is_available() else "cpu"

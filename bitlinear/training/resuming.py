@@ -18,7 +18,8 @@ def fingerprint(model: nn.Module, batches: list[Batch], settings: dict[str, Any]
     digest = hashlib.sha256(repr(settings).encode())
     for value in (*model.parameters(), *(value for batch in batches for value in values_of(batch))):
         if isinstance(value, torch.Tensor):
-            digest.update(value.detach().reshape(-1).contiguous().view(torch.uint8).cpu().numpy())
+            flat = value.detach().cpu().reshape(-1).contiguous()
+            digest.update(flat.view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 

@@ -21,7 +21,7 @@ class VllmBitLinearConfig(QuantizationConfig):
         _install_loader()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        self.__dict__.update(state)
         _install_loader()  # in a worker's process
 
     @classmethod

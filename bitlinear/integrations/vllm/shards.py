@@ -108,7 +108,7 @@ def linear_layer(weight: Weight, device: torch.device, dtype: torch.dtype) -> nn
     matrix, activations, transform = weight
     layer: nn.Module
     if isinstance(matrix, torch.Tensor):
-        layer = nn.Linear(*matrix.shape[::-1], bias=False, device="meta")
+        layer = nn.Linear(matrix.shape[1], matrix.shape[0], bias=False, device="meta")
         layer.weight = nn.Parameter(matrix.to(device, dtype, copy=True))
     elif isinstance(matrix, Int8Tensor):
         layer = Int8Linear(matrix, input_transform=transform, dtype=dtype)
