@@ -1,9 +1,8 @@
 // Prepares the tokens once, ahead of a GEMM whose many blocks would each repeat the work. It may
 // rotate them, quantize them, reorder each 64 inputs, and sort the rows by expert.
 //
-// The config adds Staged (how values are stored), kThreads, kQuantizes, kOrdered, kRotation (the
-// size of a Hadamard block, or 0), kTopK (the rows that share a token, or 0 without experts) and
-// kWaitsFirst.
+// The config adds Staged (how values are stored), kThreads, kQuantizes, kOrdered, kWaitsFirst,
+// kRotation (a Hadamard block's size, or 0) and kTopK (rows that share a token; 0 without experts).
 #include "common/hadamard.cuh"
 #include "common/quantize.cuh"
 

@@ -4,11 +4,11 @@
 //   kIn, kBases          the width of the input and the number of ternary bases
 //   kGroup               inputs that share a scale; kIn for a scale per row or per matrix
 //   kRowBytes, kGroups   the bytes of codes and the scales in one row of one base
-//   kScaleLast           whether one scale covers a feature's whole sum, so it can wait until the
-//   end kMatrixScale         whether all rows share their scales kHasBias, kInt8      whether there
-//   is a bias, and whether activations are quantized to int8
+//   kScaleLast           whether one scale covers a feature's whole sum, and can wait for the end
+//   kMatrixScale         whether all rows share their scales
+//   kHasBias, kInt8      whether there is a bias, and whether activations are quantized to int8
 //
-// and the fields of the kernel's class in bitlinear/backends/cuda/variants.py.
+// and the fields of the kernel's Variant in bitlinear/backends/cuda.
 //
 // Names: a "feature" is an output, so a row of the weight. A "token" is a row of the input. Tensor
 // cores compute the transposed product, features x tokens, because their large operand then holds

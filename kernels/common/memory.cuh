@@ -87,8 +87,7 @@ DEVICE void copy_piece(u8* shared, const u8* global, int left) {
   }
 }
 
-// Calls visit(index) for each index below kCount, with the indices dealt out to the block's
-// threads.
+// Calls visit(index) for each index below kCount, dealt out to the block's threads.
 template <int kCount, int kThreads, class Visit>
 DEVICE void share_out(Visit visit) {
 #pragma unroll

@@ -18,8 +18,7 @@ DEVICE void prefetch_scales(const Weight<C>& weight, int first_feature, int k_be
 }
 
 // Starts the first kPrefetchK inputs of a block's weights on their way to the L2 cache while the
-// previous kernel still runs. Unlike an early load, this stays right if that kernel is writing
-// them.
+// previous kernel still runs. Unlike an early load, this stays right if that kernel writes them.
 template <class C>
 DEVICE void prefetch_weights(const Weight<C>& weight, int first_feature, int k_begin, int k_end) {
   constexpr int kShare = ceil_div(C::kFeatures, C::kSplitK);

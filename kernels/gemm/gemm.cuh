@@ -1,4 +1,4 @@
-// The product for many tokens of 16-bit input, where the tensor cores set the pace.
+// The GEMM for many tokens of 16-bit input, where the tensor cores set the pace.
 //
 // A block owns kFeatures features and kTokens tokens. Weights are dequantized into registers,
 // with their bases scaled and summed first, so the tensor cores do the work of one dense product.

@@ -1,6 +1,6 @@
-// The product for hundreds of tokens and several bases, on Hopper.
+// The GEMM for hundreds of tokens and several bases, on Hopper.
 //
-// gemm.cu dequantizes the weights again for each tile of tokens. Here the two blocks of a cluster
+// gemm.cuh dequantizes the weights again for each tile of tokens. Here the two blocks of a cluster
 // take the same features and different tokens, and each dequantizes half of the weights for both.
 // Two warpgroups of a block multiply. The third dequantizes, and asks for the tokens.
 #pragma once
@@ -118,8 +118,7 @@ struct GemmCluster {
       for (int k_tile = 0; k_tile < kNumKTiles; k_tile++) {
         const bool last = k_tile == kNumKTiles - 1;
         dequantizer.take_fetched();
-        // Behind a branch this would follow the dequantizing, and the fence in `share` waits for
-        // it.
+        // Behind a branch this would follow the dequantizing, and `share`'s fence waits for it.
         dequantizer.fetch(last ? next_feature : feature, last ? 0 : k_tile + 1);
 #pragma unroll
         for (int round = 0; round < 2; round++) {

@@ -1,9 +1,8 @@
-// The product for a few tokens, where latency and the dequantizing of weights set the pace. It also
+// The GEMM for a few tokens, where latency and the dequantizing of weights set the pace. It also
 // takes float32 at any token count, kTokens at a time.
 //
-// A block owns kFeatures features. The inputs are split among the kSplitK blocks of a
-// cluster, and there dealt out in K tiles to kWarpsK warps. Tokens pass through in stages, two at a
-// time:
+// A block owns kFeatures features. The inputs are split among the kSplitK blocks of a cluster, and
+// there dealt out in K tiles to kWarpsK warps. Tokens pass through in stages, two at a time:
 //
 //                  | rank 0                        | rank 1
 //                  | stage 0       | stage 1       |
@@ -28,9 +27,8 @@ struct GemmSmallTraits : Config {
   static constexpr int kFragmentWords = 4 * sizeof(Operand);
   using Fragment = Vector<u32, kFragmentWords>;
 
-  // Scales take one of three roads. A single one waits for the end (kScaleLast). With kFold they go
-  // into 16-bit weights, which sums the bases before the tensor cores see them. Or they multiply
-  // sums.
+  // A single scale waits for the end (kScaleLast). With kFold, scales go into 16-bit weights, which
+  // sums the bases before the tensor cores see them. Otherwise they multiply sums.
   static constexpr bool kScaleSums = !Config::kScaleLast && !Config::kFold;
   // Tensor cores truncate as they add, which float32 results would show; int32 sums can overflow.
   static constexpr bool kSumInPlace =
@@ -142,8 +140,7 @@ struct GemmSmall {
       product.take(weights.fetched);
       if (kSteps > 1) weights.fetch(share.k_end);
       if (kMoreTokens && Tokens::kAhead) tokens.fetch();
-      // This also keeps the loads ahead of the product. ptxas would sink them, at a cost of a
-      // fifth.
+      // This also keeps the loads ahead of the product. ptxas would sink them, and lose a fifth.
       __syncthreads();
       // Past the last input the tokens are zeros, and the code is faster without a branch.
       if (C::kRankK % C::kStageK == 0 || step * C::kStageK + part * kTileK < C::kRankK)

@@ -1,4 +1,4 @@
-// The prefill kernel's mainloop for GPUs without wgmma: cp.async fills the ring of activation
+// The GEMM's mainloop for GPUs without wgmma: cp.async fills the ring of activation
 // tiles, and each warp reads them with ldmatrix into mma.sync.
 #pragma once
 #include "gemm/weight_loader.cuh"

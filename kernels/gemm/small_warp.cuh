@@ -99,8 +99,7 @@ struct WarpProduct {
   Words codes[C::kBases][C::kRows];
   u32 scales[C::kBases][C::kRows];  // a 16-bit pair with kFold, else a float
 
-  // The pins free the K tile's registers for the next fetch, which otherwise costs two copies of
-  // each.
+  // The pins free the K tile's registers for the next fetch, which saves two copies of each.
   DEVICE void take(const LaneWeights<C>& k_tile) {
 #pragma unroll
     for (int i = 0; i < C::kBases * C::kRows; i++) {

@@ -2,8 +2,7 @@
 //
 // Activations reach the tensor cores in their stored order, so each lane of a quad needs a few bits
 // of every word. The lanes share the loading: each fetches 64 of the next 256 inputs for the quad's
-// features, recodes them, and passes them on through the warp's own staging buffer of shared
-// memory.
+// features, recodes them, and passes them on through the warp's own buffer in shared memory.
 #pragma once
 #include "common/codes.cuh"
 #include "common/memory.cuh"
