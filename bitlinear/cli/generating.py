@@ -72,9 +72,8 @@ def thinking(args: argparse.Namespace, tokenizer: Any) -> bool | None:
     return bool(args.thinking == "on")
 
 
-def load_model(args: argparse.Namespace, gpu_dtype: torch.dtype | None = None) -> Any:
+def load_model(args: argparse.Namespace, usual: torch.dtype | None = None) -> Any:
     device = args.device or default_device()
-    usual = gpu_dtype if torch.device(device).type == "cuda" else None
     dtype = getattr(torch, args.dtype) if args.dtype else usual
     model = load(args.source, device=device, dtype=dtype, activations=args.activations)
     if not model.can_generate():

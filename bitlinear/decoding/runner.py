@@ -65,7 +65,7 @@ class Runner:
     def report(self, reason: Unsupported) -> None:
         if str(reason) not in self._reported:
             self._reported.add(str(reason))
-            message = f"bitlinear is generating with transformers' slower loop: {reason}"
+            message = f"bitlinear.generate is using transformers' slower loop: {reason}"
             warnings.warn(message, SlowGenerationWarning, stacklevel=4)
 
     def _run(self, model: Any, request: Request) -> torch.Tensor:

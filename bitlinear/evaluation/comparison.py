@@ -43,6 +43,7 @@ from bitlinear.swap.calibrate.sampling import (
 )
 from bitlinear.swap.replace import standing_in
 from bitlinear.swap.report import ReportWarning
+from bitlinear.swap.roles import token_embeddings
 from bitlinear.transforms import Hadamard
 
 
@@ -161,7 +162,9 @@ class _Comparer:
 
     def _gguf(self, format: str) -> Result:
         self.plan.announce(f"Rounding to and measuring {format}")
-        embeddings = select_layers(self.model, self.plan.skip, self.plan.include, True).embeddings
+        has_tokens = bool(token_embeddings(self.model))
+        selection = select_layers(self.model, self.plan.skip, self.plan.include, has_tokens)
+        embeddings = selection.embeddings
         with gguf_baselines.rounded_to(format, self.candidates, embeddings) as rounded:
             accuracy, sample = self.reference.measure(self.model), self._sample(self.model)
         width = self.checkpoint.dtype.itemsize

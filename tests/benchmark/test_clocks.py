@@ -59,8 +59,9 @@ class FakeCuda:
 @pytest.fixture
 def cuda(monkeypatch):
     fake = FakeCuda()
-    stand_in = SimpleNamespace(cuda=fake, nan=torch.nan)
+    stand_in = SimpleNamespace(cuda=fake, accelerator=fake, nan=torch.nan)
     monkeypatch.setattr(timing, "torch", stand_in)
+    monkeypatch.setattr("bitlinear.timing.torch", stand_in)
     monkeypatch.setattr(timing.time, "perf_counter", lambda: fake.milliseconds / 1000)
     return fake
 
@@ -68,7 +69,7 @@ def cuda(monkeypatch):
 @pytest.mark.parametrize(("copies", "calls"), [(2, 16), (5, 20), (40, 40)])
 def test_the_graph_holds_every_copy_and_gives_the_time_of_one_call(cuda, copies, calls):
     layers, x = [cuda.layer(index + 1) for index in range(copies)], torch.ones(3)
-    clock = timing.GraphClock("cuda")
+    clock = timing.GraphClock(torch.device("cuda"))
     result = clock.measure(layers, x)
     assert len(cuda.graphs[0]) == calls
     assert result.seconds == pytest.approx(5e-6)
@@ -78,7 +79,9 @@ def test_the_graph_holds_every_copy_and_gives_the_time_of_one_call(cuda, copies,
 
 def test_launches_that_escape_the_graph_leave_nan(cuda):
     layers = [cuda.layer(2, escapes_capture=True)]
-    assert timing.GraphClock("cuda").measure(layers, torch.ones(3)).output.isnan().all()
+    assert (
+        timing.GraphClock(torch.device("cuda")).measure(layers, torch.ones(3)).output.isnan().all()
+    )
 
 
 @pytest.mark.parametrize(("cost", "calls"), [(0.007, 43), (0.1, 9), (1.5, 2)])

@@ -82,7 +82,9 @@ def chat(tmp_path, monkeypatch):
         bitlinear.save(model, tmp_path / "model", tokenizer)
         monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(lines.encode()), "cp1252"))
         words = ["chat", tmp_path / "model", "--device", "cpu", "--json", tmp_path / "out.json"]
-        assert main([*map(str, words), "--max-new-tokens", "4", *options]) == 0
+        assert (
+            main([*map(str, words), "--max-new-tokens", "4", "--dtype", "float32", *options]) == 0
+        )
         return json.loads((tmp_path / "out.json").read_text())["turns"]
 
     run.model, run.tokenizer = model, tokenizer

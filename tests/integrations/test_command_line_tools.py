@@ -20,7 +20,7 @@ TEXT = "The quick brown fox"
 
 def documented(word):
     lines = "".join(fenced("docs/integrations.md", "sh")).replace("\\\n", " ").splitlines()
-    (line,) = (line for line in lines if line.startswith("python -c") and word in line)
+    (line,) = (line for line in lines if line.startswith("python -") and word in line)
     return [sys.executable, *shlex.split(line)[1:]]
 
 

@@ -248,6 +248,8 @@ def test_a_rank_reads_only_its_share(mesh, tmp_path):
 @pytest.mark.filterwarnings("ignore:bitlinear.generate is using")
 def test_generation_keeps_the_ranks_together(mesh, tmp_path):
     whole, sharded = bitlinear.load(saved(tmp_path)), bitlinear.load(tmp_path, mesh=mesh)
+    # With a hook it takes transformers' loop too, and so draws the same samples.
+    whole.register_forward_hook(lambda *_: None)
     for sampling in ({}, {"temperature": 2.0, "seed": 3}):
         ours, expected = (bitlinear.generate(m, IDS, 8, **sampling) for m in (sharded, whole))
         assert torch.equal(ours, expected)

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser,
         4096,
         sampling="what the model recommends",
-        dtype="bfloat16 on a GPU, else the checkpoint's",
+        dtype="bfloat16",
     )
     add_json_option(parser)
 
@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
     if not tokenizer.chat_template:
         raise ValueError(f"{args.source} has no chat template: use `bitlinear generate`")
     thinking = generating.thinking(args, tokenizer)
-    model = generating.load_model(args, gpu_dtype=torch.bfloat16)
+    model = generating.load_model(args, usual=torch.bfloat16)
     conversation = Conversation(model, tokenizer, settings, args.system, thinking)
     print(f"{_describe(conversation.settings)}. {_HELP}", file=sys.stderr)
 
