@@ -66,7 +66,9 @@ def small_gemms(problem: Problem, rows: int, hardware: Hardware) -> Iterator[Gem
     for split_k in (1, *splits) if hardware.is_hopper else (1,):
         if (split_k - 1) * ceil_div(k_tiles, split_k) < k_tiles:  # the last rank must have work
             yield _small_gemm(problem, rows, hardware, split_k, here=False)
-    if problem.activations == "int8" and _small_tokens(rows) * problem.in_features <= 1 << 16:
+    # A block that quantizes its own tokens holds them in registers; more would spill.
+    most_values = 1 << 16 if hardware.is_hopper else 1 << 15
+    if problem.activations == "int8" and _small_tokens(rows) * problem.in_features <= most_values:
         yield _small_gemm(problem, rows, hardware, 1, here=True)
 
 
