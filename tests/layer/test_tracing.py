@@ -70,7 +70,12 @@ def export_and_reload(model, x):
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
         lambda model, x: make_fx(model)(x),
         lambda model, x: torch.fx.symbolic_trace(model),
-        torch.jit.trace,
+        pytest.param(
+            lambda model, x: torch.jit.trace(model, x),
+            marks=pytest.mark.skipif(
+                not hasattr(torch.jit, "trace"), reason="torch has dropped it"
+            ),
+        ),
     ],
     ids=["export", "strict export", "make_fx", "fx", "jit"],
 )
