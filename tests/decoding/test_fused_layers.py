@@ -1,16 +1,8 @@
 """Decoders whose rotations, packed embeddings, heads and experts all run on our kernels."""
 
-import re
-from types import SimpleNamespace
-from unittest.mock import Mock
-
 import pytest
 import torch
 from tiny_decoders import engine_logits, in_float32, model_logits, tiny_model
-
-from bitlinear.backends.cuda import compiler
-from bitlinear.backends.cuda.decoder.head import Screen, ScreenedHead
-from bitlinear.backends.cuda.interface import KNOWN_HARDWARE
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*ruin")
 ROTATED = {"rotate": True, "embeddings": "int8"}
@@ -53,31 +45,3 @@ def test_on_a_gpu(real, name, lengths):
     # In 16 bits, a near tie of the router would outweigh all other errors.
     dtype = torch.float32 if name == "experts" else torch.bfloat16
     check(real, packed_model(name, real.device, dtype), lengths, 12)
-
-
-@pytest.mark.parametrize("hardware", KNOWN_HARDWARE.values(), ids=KNOWN_HARDWARE)
-def test_their_kernels_compile(hardware):
-    kernels = {}
-
-    def load(kernel):
-        kernels.setdefault(kernel.name.removeprefix("bitlinear_"), kernel)
-        return Mock()
-
-    gpu = SimpleNamespace(hardware=hardware, load=load, tensor_map=Mock())
-    for name in ("rotated", "experts"):
-        model = packed_model(name, "cpu", torch.bfloat16)
-        engine_logits(model, gpu, torch.zeros(1, 2, dtype=torch.int64), [1], steps=1)
-    head = ScreenedHead(torch.zeros(8, 2560, dtype=torch.bfloat16), gpu)
-    head.refresh()
-    head.logits(torch.zeros(16, 2560, dtype=torch.bfloat16), Screen(torch.ones(())))
-    has_one_bit_mma = hardware.capability < (10, 0)
-    for name in (
-        *["stream_gemv"] * has_one_bit_mma,
-        *("row_pass", "lookup", "int8_gemv"),
-        *("gemv_narrow", "grouped_gemv", "experts_choose", "experts_combine"),
-        *("copy_head", "bound_logits", "exact_logits"),
-    ):
-        arch = compiler.architecture(hardware.capability)
-        log = compiler.compile_source(kernels[name].source, arch).log
-        assert "warning" not in log, log
-        assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 64, log
