@@ -1,7 +1,6 @@
 """Packing without loss: finding ternary structure in floats, and the coarsest scales for it."""
 
 import math
-from functools import reduce
 
 import torch
 
@@ -17,7 +16,7 @@ from bitlinear.packing import (
     scales_shape,
 )
 
-_SHORT_AXIS = 8  # torch's reductions are slow along one this short
+_WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PROBE_ROWS = 8
 
 
@@ -102,11 +101,10 @@ def coarsen(packed: PackedTensor) -> PackedTensor:
 
 def _any_set(groups: torch.Tensor) -> torch.Tensor:
     """Whether any byte along the last axis is not zero."""
-    if groups.shape[-1] % 8 == 0 and groups.storage_offset() % 8 == 0:
-        groups = groups.view(torch.int64)
-    if groups.shape[-1] > _SHORT_AXIS:
-        return groups.ne(0).any(dim=-1)
-    return reduce(torch.bitwise_or, groups.unbind(-1)) != 0
+    # Several bytes at a time, since torch's reductions are slow along a short axis.
+    while (size := math.gcd(groups.shape[-1], groups.storage_offset(), 8)) > 1:
+        groups = groups.flatten().view(_WORDS[size]).bool().view(*groups.shape[:-1], -1)
+    return groups.bool().any(dim=-1) if groups.shape[-1] > 1 else groups[..., 0].bool()
 
 
 def _fewest_scales(scales: torch.Tensor, group_size: GroupSize) -> tuple[torch.Tensor, GroupSize]:

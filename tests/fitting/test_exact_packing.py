@@ -122,3 +122,17 @@ def test_coarsening_never_changes_the_matrix(bases, rows, columns, seed):
     assert torch.equal(coarsen(packed).unpack(), expected)
     assert torch.equal(packed.unpack(), expected)
     assert coarsen(packed).nbytes <= packed.nbytes
+
+
+@pytest.mark.parametrize("first_row", [0, 1])
+@pytest.mark.parametrize(
+    ("width", "group_size"), [(12, "row"), (24, "row"), (80, "row"), (384, 192), (512, 256)]
+)
+def test_coarsening_keeps_a_lone_trit_wherever_it_is(width, group_size, first_row):
+    trits = torch.eye(width, dtype=torch.int8)[None]
+    groups = 1 if group_size == "row" else width // group_size
+    scales = torch.rand(1, width, groups, generator=torch.Generator().manual_seed(0)) + 0.5
+    packed = PackedTensor.from_ternary(trits, scales, group_size)
+    packed = packed.rows(slice(first_row, width))
+    coarse = coarsen(packed)
+    assert coarse.group_size == "row" and torch.equal(coarse.unpack(), packed.unpack())
