@@ -65,8 +65,9 @@ class InputStatistics:
 
     def damped_hessian(self) -> torch.Tensor:
         """Of the rotated inputs, as rounding uses it."""
-        hessian = self.rotated(self.rotated(self.hessian).T).T.clone()
-        return self._damped(hessian, 0.05 + 0.5 * self._scarcity)
+        # Damped first: a rotation spreads the strongest inputs over all of their blocks.
+        hessian = self._damped(self.hessian.clone(), 0.05 + 0.5 * self._scarcity)
+        return self.rotated(self.rotated(hessian).T).T
 
     @cached_property
     def gptq_factors(self) -> GptqFactors:
