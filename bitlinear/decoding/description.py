@@ -288,8 +288,10 @@ class _Binder:
 def _rope_table(rotary: Any, count: int) -> torch.Tensor:
     """From the model's own frequencies, so that any fixed RoPE scaling carries over."""
     # Dynamic scaling changes `inv_freq` during a long request, and resets it for a short one.
-    fixed = rotary.rope_type not in inspection.CHANGING_ROPE_TYPES
-    frequencies = (rotary.inv_freq if fixed else rotary.original_inv_freq).float()
+    resets = rotary.rope_type == "longrope" or (
+        rotary.rope_type == "dynamic" and rotary.max_seq_len_cached > rotary.original_max_seq_len
+    )
+    frequencies = (rotary.original_inv_freq if resets else rotary.inv_freq).float()
     angles = torch.arange(count, device=frequencies.device)[:, None] * frequencies
     table: torch.Tensor = torch.cat([angles.cos(), angles.sin()], dim=1) * rotary.attention_scaling
     return table

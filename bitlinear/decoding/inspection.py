@@ -20,6 +20,7 @@ _WATCHED = (
     *("top_k", "norm_topk_prob", "residual_multiplier", "embedding_multiplier", "rope_type"),
     *("_disable_adapters", "_active_adapter"),
 )
+_WATCHED_IN_CONFIG = ("num_hidden_layers", "logits_scaling", "is_causal")
 
 
 def text_config(model: Any) -> Any:
@@ -88,7 +89,8 @@ def _fixed_length(config: Any, kind: str) -> int:
 
 def fingerprint(model: nn.Module) -> list[object]:
     """Differs once the model computes something else, unless only its values changed in place."""
-    marks: list[object] = [getattr(text_config(model), "num_hidden_layers", None)]
+    config = text_config(model)
+    marks: list[object] = [getattr(config, name, None) for name in _WATCHED_IN_CONFIG]
     modules: list[Any] = [model]
     for module in modules:  # a third of the time that named_modules and named_parameters take
         if module is None:
@@ -103,4 +105,13 @@ def fingerprint(model: nn.Module) -> list[object]:
         # Layers whose signs were equal share one record of them.
         if (signs := own["_buffers"].get("signs")) is not None and not signs.is_inference():
             marks.append(signs._version)
+        if "inv_freq" in own["_buffers"]:  # the decoder keeps a table of the angles
+            marks += map(_contents, own["_buffers"].values())
     return marks
+
+
+def _contents(tensor: torch.Tensor | None) -> object:
+    """A GPU is not waited for, so there the count of edits stands for the values."""
+    if tensor is None or tensor.is_cpu:
+        return tensor if tensor is None else tensor.tolist()
+    return None if tensor.is_inference() else tensor._version

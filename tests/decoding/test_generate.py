@@ -318,6 +318,24 @@ def test_new_lengths_capture_nothing_and_a_changed_model_is_noticed(model, monke
         check(3, 5)
 
 
+@pytest.mark.parametrize("rope", [{}, {"rope_type": "dynamic", "factor": 2.0}])
+def test_frequencies_that_were_edited_in_place_are_used(device, rope):
+    model = tiny_model("llama", device, rope_parameters={"rope_theta": 100.0} | rope)
+    ids = torch.randint(200, (1, 20))
+    before = bitlinear.generate(model, ids, 8, eos_token_id=None)[0, 20:].tolist()
+    model.model.rotary_emb.inv_freq.mul_(0.25)
+    after = bitlinear.generate(model, ids, 8, eos_token_id=None)[0, 20:].tolist()
+    assert before != after == greedy(model, ids[0].tolist(), 8)
+
+
+def test_a_new_factor_for_the_logits_is_used(device):
+    model, ids = tiny_model("granite", device), torch.randint(200, (1, 6))
+    before = bitlinear.generate(model, ids, 3, eos_token_id=None)[0, 6:].tolist()
+    model.config.logits_scaling *= -1
+    after = bitlinear.generate(model, ids, 3, eos_token_id=None)[0, 6:].tolist()
+    assert before != after == greedy(model, ids[0].tolist(), 3)
+
+
 def test_other_models_go_through_transformers_and_say_so_once():
     config = transformers.GPT2Config(vocab_size=50, n_embd=64, n_layer=1, n_head=2)
     model = transformers.GPT2LMHeadModel(config).eval()
