@@ -17,6 +17,7 @@ _TRAINED_PER_HELD_OUT = 16
 _MOST_SWAPPED = 0.4
 _TRIAL_TOKENS = 8
 _SHORTEST_SAMPLE = 32
+_CALIBRATION_BATCHES, _CALIBRATION_BATCH_TOKENS = 32, 1024
 
 
 class _Pool(NamedTuple):
@@ -65,21 +66,29 @@ class Samples:
     def longest(self) -> int:
         return max(pool.tokens_per_sample for pool in self._pools)
 
+    def for_calibration(self) -> list[Batch]:
+        """The same on every rank."""
+        steps = range(-_CALIBRATION_BATCHES, 0)
+        return [self._share(step, _CALIBRATION_BATCH_TOKENS, 0, 1)[0] for step in steps]
+
     def batch(self, step: int, tokens: int, ranks: Ranks) -> tuple[Batch, int]:
         """This rank's share of about `tokens` tokens, and how many all the shares have."""
+        return self._share(step, tokens, ranks.index, ranks.count)
+
+    def _share(self, step: int, tokens: int, rank: int, ranks: int) -> tuple[Batch, int]:
         draw = random.Random(f"{self._seed} {step}")
         weights = [pool.samples * pool.tokens_per_sample for pool in self._pools]
         (pool,) = draw.choices(self._pools, weights)
-        share = max(min(tokens // pool.tokens_per_sample, pool.samples) // ranks.count, 1)
-        count = share * ranks.count
+        share = max(min(tokens // pool.tokens_per_sample, pool.samples) // ranks, 1)
+        count = share * ranks
         if not pool.divisible:
-            own = [pool, *draw.choices(self._pools, weights, k=ranks.count - 1)][ranks.index]
+            own = [pool, *draw.choices(self._pools, weights, k=ranks - 1)][rank]
             return own.take([step % own.samples]), count * pool.tokens_per_sample
-        rows = draw.sample(range(pool.samples), min(count, pool.samples)) * ranks.count
+        rows = draw.sample(range(pool.samples), min(count, pool.samples)) * ranks
         whole = pool.take(rows[:count])
         if self._vocabulary:
             _swap_some_tokens(whole, self._vocabulary, draw.getrandbits(62))
-        own_rows = [*range(ranks.index, count, ranks.count)]
+        own_rows = [*range(rank, count, ranks)]
         return pool._replace(batch=whole).take(own_rows), count * pool.tokens_per_sample
 
     def _hold_out(self) -> tuple[Batch, bool]:

@@ -14,9 +14,10 @@ from torch.utils._triton import has_triton
 
 from bitlinear.checkpoints.loading import Device, usable_device
 from bitlinear.fitting import relative_error
+from bitlinear.layer import BitLinear
 from bitlinear.packed_module import PackedModule
 from bitlinear.packing import GroupSize
-from bitlinear.swap import LayerReport, Recipe, convert
+from bitlinear.swap import Candidate, LayerReport, Recipe, convert
 from bitlinear.swap.calibrate.batches import Batch, as_batches
 from bitlinear.swap.calibrate.sampling import WINDOW, context_length, is_causal_language_model
 from bitlinear.swap.recipe import Embeddings
@@ -27,7 +28,7 @@ from bitlinear.training.memory import plan_memory
 from bitlinear.training.ranks import Ranks
 from bitlinear.training.report import DistillReport
 from bitlinear.training.resuming import StateFile, fingerprint
-from bitlinear.training.student import Student
+from bitlinear.training.student import Student, teacher_of
 
 LEARNING_RATE = 0.012
 
@@ -49,6 +50,7 @@ def distill(
     rotate: bool = True,
     skip: str | Iterable[str] = (),
     embeddings: Embeddings | None = None,
+    calibrate: bool = False,
     steps: int | None = None,
     learning_rate: float = LEARNING_RATE,
     seed: int = 0,
@@ -63,6 +65,8 @@ def distill(
     data: batches of the model's inputs, as `convert` takes for calibration. Without any, a causal
         language model samples text for itself.
     minutes: for all the work, sampling included.
+    calibrate: start from a calibrated fit, which a short training cannot make up for. It takes
+        its time out of `minutes`, and is never cut short.
     steps: fit the schedule to this many steps and not to the time, so that a run repeats.
     resume: a file that keeps the state of the training. The same call goes on from it.
     device: where to train; the model stays where it is. By default the GPU if there is one.
@@ -89,23 +93,31 @@ def distill(
     state_file, state = None, None
     if resume is not None:
         settings = options | {"rate": learning_rate, "seed": seed, "device": place.type}
+        settings["calibrate"] = calibrate
         state_file = StateFile(resume, fingerprint(model, batches, settings))
         state = state_file.read()
 
     with torch.inference_mode(False), torch.enable_grad():
-        student = Student(model, layers, place, learning_rate, **options)
-        done, text = Progress(), []
+        teacher, done, text = teacher_of(model, place), Progress(), []
         if state is not None:
-            student.load_state_dict(state["student"])
             done, text = Progress(**state["done"]), state["text"]
         elif samples is None:
             rows = min(_MOST_SAMPLED_ROWS[place.type], max(room.sampled_tokens // longest, 1))
             seconds = 0.0 if steps else _SAMPLING_SHARE * 60 * minutes
-            text = own_text(student.teacher, seconds, rows, seed, ranks, shown)
+            text = own_text(teacher, seconds, rows, seed, ranks, shown)
+        samples = samples or Samples([Batch((), {"input_ids": ids}) for ids in text], True, seed)
+        calibration = samples.for_calibration() if calibrate and state is None else None
+        options["progress"] = shown and calibration is not None
+        student = Student(
+            model, teacher, layers, place, learning_rate, not calibrate, calibration, **options
+        )
+        if state is not None:
+            student.load_state_dict(state["student"])
+        elif calibrate:  # whose sums need not round alike on every rank
+            ranks.copy_from_first(student.tensors().values())
         del state
         if compiled:
             student.compile()
-        samples = samples or Samples([Batch((), {"input_ids": ids}) for ids in text], True, seed)
         gpus = ranks.count if place.type == "cuda" else 1
         Training(
             student,
@@ -120,13 +132,19 @@ def distill(
             {"text": text},
         ).run(shown)
 
-    reports = [
-        LayerReport.of(each.name, layer.packed, "float", relative_error(each.weight, layer.packed))
-        for each, layer in student.move_into(model).items()
-    ]
+    reports = [_layer_report(*pair) for pair in student.move_into(model).items()]
     tables = convert(model, skip=skip, embeddings=embeddings).embeddings if embeddings else []
-    report = DistillReport.of(model, reports, selection.skipped, embeddings=tables)
+    report = DistillReport.of(model, reports, selection.skipped, student.notes, tables)
     return replace(report, history=done.history, held_out=samples.held_out)
+
+
+def _layer_report(candidate: Candidate, layer: BitLinear) -> LayerReport:
+    weight = candidate.weight.detach()
+    if layer.input_transform is not None:
+        weight = layer.input_transform(weight.float())
+    return LayerReport.of(
+        candidate.name, layer.packed, "float", relative_error(weight, layer.packed)
+    )
 
 
 def _given_samples(model: Any, batches: list[Batch], seed: int) -> Samples:

@@ -9,6 +9,9 @@ from bitlinear.fitting.measure import grouped
 from bitlinear.layer import BitLinear
 from bitlinear.packing import PackedTensor
 
+# At a threshold, 0.5, the first step would undo half of a calibrated fit's choices.
+_FURTHEST_FROM_LEVEL = 0.3
+
 
 class LatentLinear(nn.Module):
     """Computes what `packed_layer()` does, and passes gradients to the latents and the scales.
@@ -39,6 +42,18 @@ class LatentLinear(nn.Module):
         latents = grouped(weight, self.group_size) / self.unit
         self.latents = nn.Parameter(latents.clamp(-self.limit, self.limit).flatten(1))
         self.log_gains = nn.Parameter(torch.zeros_like(scales))
+
+    @torch.no_grad()
+    def keep_trits(self, packed: PackedTensor) -> None:
+        """Move the latents to round as `packed` did, which was not always to the nearest level."""
+        levels = grouped(packed.unpack().float(), self.group_size) / self.unit
+        latents = self._grouped_latents()
+        offsets = (latents - levels).clamp(-_FURTHEST_FROM_LEVEL, _FURTHEST_FROM_LEVEL)
+        latents.copy_(levels)
+        wanted = self._trits()
+        latents += offsets
+        # The levels of two bases can lie closer together than that.
+        latents.copy_(latents.where((self._trits() == wanted).all(dim=0), levels))
 
     @property
     def weight(self) -> torch.Tensor:

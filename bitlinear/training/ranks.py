@@ -1,7 +1,7 @@
 """Data parallelism: every rank holds the whole student and takes a share of each batch."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,13 @@ class Ranks:
             parts = flat.div_(self.count).split([tensor.numel() for tensor in tensors])
             for tensor, part in zip(tensors, parts, strict=True):
                 tensor.copy_(part.view_as(tensor))
+
+    def copy_from_first(self, tensors: Iterable[torch.Tensor]) -> None:
+        if self.count > 1:
+            for tensor in tensors:
+                sent = tensor.contiguous()
+                dist.broadcast(sent, 0)
+                tensor.copy_(sent)
 
     def gather(self, value: Any) -> list[Any]:
         values = [value] * self.count

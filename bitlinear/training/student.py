@@ -32,29 +32,34 @@ class Student:
     def __init__(
         self,
         model: nn.Module,
+        teacher: nn.Module,
         layers: list[Candidate],
         device: torch.device,
         learning_rate: float,
+        guided: bool,
+        calibration: list[Batch] | None,
         **options: Any,
     ) -> None:
-        """`options` are `convert`'s, whose fit the training starts from. `model` is left alone."""
-        self.device, self.on_gpu = device, device.type == "cuda"
-        self.teacher = _copy(model, device, torch.bfloat16 if self.on_gpu else torch.float32)
-        self.teacher.requires_grad_(False)
+        """The training starts from `convert`'s fit with `options`. `model` is left alone."""
+        self.teacher, self.device, self.on_gpu = teacher, device, device.type == "cuda"
         self.model = _copy(model, device, torch.float32)
         with warnings.catch_warnings(action="ignore", category=ReportWarning):
-            fitted = {layer.name: layer for layer in convert(self.model, **options).converted}
+            report = convert(self.model, calibration=calibration, device=device, **options)
+        fitted, self.notes = {layer.name for layer in report.converted}, report.notes
         self.layers: dict[Candidate, LatentLinear] = {}
         for layer in layers:
             packed = self.model.get_submodule(layer.name)
             assert isinstance(packed, BitLinear) and layer.name in fitted
             self.layers[layer] = LatentLinear(packed, layer.weight)
+            if calibration:
+                self.layers[layer].keep_trits(packed.packed)
             replace_module(self.model, layer.names, self.layers[layer])
         self.model.requires_grad_(True)
         self.optimizers = self._optimizers(learning_rate)
         self._loss = Loss(compiled=False)
-        self._has_hidden_states = (
-            is_transformers_model(model)
+        self._guided = (
+            guided
+            and is_transformers_model(model)
             and "decoder_input_ids" not in signature(model.forward).parameters
         )
 
@@ -68,7 +73,7 @@ class Student:
 
     def step(self, batch: Batch, progress: float, ranks: Ranks) -> torch.Tensor:
         """One update, at `progress` from 0 to 1 through the schedule. Returns the loss."""
-        guidance = max(1 - progress / _GUIDED_SHARE, 0) * self._has_hidden_states
+        guidance = max(1 - progress / _GUIDED_SHARE, 0) * self._guided
         if guidance:
             batch = Batch(batch.args, batch.kwargs | {"output_hidden_states": True})
         output, target, mask = self._run(batch)
@@ -97,15 +102,25 @@ class Student:
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             return agreement(*self._run(batch))
 
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """All that the first fit and the training decide."""
+        tensors = {name: each.detach() for name, each in self.model.named_parameters()}
+        for candidate, layer in self.layers.items():
+            tensors |= dict(layer.named_buffers(candidate.name, recurse=False))
+        return tensors
+
     def state_dict(self) -> dict[str, Any]:
         return {
-            "parameters": {name: each.detach() for name, each in self.model.named_parameters()},
+            "parameters": self.tensors(),
+            "scale_dtypes": [layer.scale_dtype for layer in self.layers.values()],
             "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        for name, parameter in self.model.named_parameters():
-            parameter.detach().copy_(state["parameters"][name])
+        for name, tensor in self.tensors().items():
+            tensor.copy_(state["parameters"][name])
+        for layer, dtype in zip(self.layers.values(), state["scale_dtypes"], strict=True):
+            layer.scale_dtype = dtype
         for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
             optimizer.load_state_dict(saved)
 
@@ -147,6 +162,11 @@ class Student:
             torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True),
             torch.optim.Muon(matrices, weight_decay=0, adjust_lr_fn="match_rms_adamw"),
         ]
+
+
+def teacher_of(model: nn.Module, device: torch.device) -> Any:
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    return _copy(model, device, dtype).requires_grad_(False)
 
 
 def _copy(model: nn.Module, device: torch.device, dtype: torch.dtype) -> Any:

@@ -46,6 +46,40 @@ def test_a_latent_layer_computes_what_it_packs(bases, width, group_size):
     torch.testing.assert_close(layer(x).double(), wanted, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("bases", [1, 2])
+@pytest.mark.parametrize(("width", "group_size"), [(128, 64), (200, 64), (96, "row")])
+def test_a_latent_layer_starts_as_a_calibrated_fit(bases, width, group_size):
+    model = nn.Sequential(nn.Linear(width, 24))
+    weight, x = model[0].weight, torch.randn(2048, 20) @ torch.randn(20, width)
+    bitlinear.convert(model, bases, group_size, calibration=x, rotate=True)
+    layer, wanted = LatentLinear(model[0], weight), model[0].dense_weight(torch.float32)
+    assert not torch.allclose(layer.weight, wanted, atol=1e-3)
+    layer.keep_trits(model[0].packed)
+    torch.testing.assert_close(layer.weight, wanted)
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_a_calibrated_start_is_closer(family, device):
+    original = tiny_models.tiny_model(family)
+
+    def error(calibrate):
+        model = copy.deepcopy(original)
+        distill(model, steps=3, device=device, calibrate=calibrate)
+        return float((model(IDS)[0] - original(IDS)[0]).detach().double().norm())
+
+    assert error(True) < 0.9 * error(False)
+
+
+def test_the_reported_errors_see_through_the_rotation():
+    original = tiny_models.tiny_model("llama")
+    model = copy.deepcopy(original)
+    for layer in distill(model, steps=2).converted:
+        weight = original.get_submodule(layer.name).weight.detach().double()
+        trained = model.get_submodule(layer.name).dense_weight(torch.float64)
+        error = float((trained - weight).norm() / weight.norm())
+        assert layer.error == pytest.approx(error, rel=1e-3)
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_training_beats_the_fit_and_reloads(family, device, tmp_path):
     original = tiny_models.tiny_model(family)
@@ -84,10 +118,12 @@ def test_a_plain_torch_model_within_its_time():
     assert isinstance(model[0], bitlinear.BitLinear)
 
 
-def test_a_killed_run_goes_on_to_the_same_model(tmp_path, monkeypatch):
+@pytest.mark.parametrize("calibrate", [False, True])
+def test_a_killed_run_goes_on_to_the_same_model(calibrate, tmp_path, monkeypatch):
+    options = {"steps": 6, "calibrate": calibrate}
     whole = tiny_models.tiny_model("llama")
     resumed, before = copy.deepcopy(whole), whole(IDS).logits
-    distill(whole, steps=6)
+    distill(whole, **options)
 
     monkeypatch.setattr(loop, "_SAVE_SECONDS", 0)
     monkeypatch.setattr(loop, "_OVERHEAD", 0)
@@ -101,11 +137,11 @@ def test_a_killed_run_goes_on_to_the_same_model(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Student, "step", dies_once)
     with pytest.raises(KeyboardInterrupt):
-        distill(resumed, steps=6, resume=tmp_path / "state")
+        distill(resumed, resume=tmp_path / "state", **options)
     assert torch.equal(resumed(IDS).logits, before)
     with pytest.raises(ValueError, match="another model, other data"):
-        distill(resumed, [IDS + 0, IDS], steps=6, resume=tmp_path / "state")
-    distill(resumed, steps=6, resume=tmp_path / "state")
+        distill(resumed, [IDS + 0, IDS], resume=tmp_path / "state", **options)
+    distill(resumed, resume=tmp_path / "state", **options)
     assert shares == [0, 1, 2, 3, 3, 4, 5]
     assert torch.equal(resumed(IDS).logits, whole(IDS).logits)
 
@@ -133,20 +169,21 @@ def test_too_little_memory_is_said_up_front(monkeypatch):
         distill(tiny_models.tiny_model("llama"))
 
 
-def test_two_ranks_train_as_one_does(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("start", "gain"), [("", 0.7), ("--calibrate", 1.0)])
+def test_two_ranks_train_as_one_does(start, gain, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     original = tiny_models.tiny_model("llama")
     original.save_pretrained("source")
     tiny_models.byte_tokenizer().save_pretrained("source")
     (tmp_path / "text.txt").write_text("".join(f"Line {n} of a text.\n" for n in range(200)))
-    options = "--data text.txt --steps 12 --device cpu --json"
+    options = f"{start} --data text.txt --steps 12 --device cpu --json"
     assert main(f"distill source one {options} one.json".split()) == 0
     launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     command = f"{launch} -m bitlinear distill source two {options} two.json"
     subprocess.run([sys.executable, *command.split()], check=True)
 
     one, two = (json.loads((tmp_path / f"{n}.json").read_text())["history"] for n in ("one", "two"))
-    assert one[-1]["kl"] < 0.7 * one[0]["kl"] and one[-1]["tokens"] == two[-1]["tokens"]
+    assert one[-1]["kl"] < gain * one[0]["kl"] and one[-1]["tokens"] == two[-1]["tokens"]
     assert two[-1]["kl"] == pytest.approx(one[-1]["kl"], rel=0.03)
     first, second = bitlinear.load("one"), bitlinear.load("two")
     assert kl(second, first, IDS) < 0.05 * kl(first, original, IDS)

@@ -27,6 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "without it a language model samples its own text",
     )
     group.add_argument("--minutes", type=float, default=5, help="default: %(default)s")
+    group.add_argument(
+        "--calibrate", action="store_true", help="start from a calibrated fit; best on a CPU"
+    )
     group.add_argument("--steps", type=int, help="fit the schedule to this many, not to the time")
     group.add_argument("--learning-rate", type=float, default=LEARNING_RATE, metavar="RATE")
     group.add_argument("--seed", type=int, default=0)
@@ -56,6 +59,7 @@ def run(args: argparse.Namespace) -> None:
         "group_size",
         "embeddings",
         "skip",
+        "calibrate",
         "steps",
         "learning_rate",
         "seed",
