@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--minutes", type=float, default=5, help="default: %(default)s")
     group.add_argument(
-        "--calibrate", action="store_true", help="start from a calibrated fit; best on a CPU"
+        "--calibrate", action="store_true", help="start from a calibrated fit: for short runs"
     )
     group.add_argument("--steps", type=int, help="fit the schedule to this many, not to the time")
     group.add_argument("--learning-rate", type=float, default=LEARNING_RATE, metavar="RATE")
