@@ -26,6 +26,11 @@ struct Signs {
   }
 };
 
+// Pair `index` of sixteen 16-bit values, times its signs, which are +1 or -1 in a byte each.
+DEVICE u32 signed_pair(u32 pair, const Words& signs, int index) {
+  return pair ^ __byte_perm(signs[index / 2], 0, index % 2 ? 0x3424 : 0x1404) & 0x80008000;
+}
+
 // kAtOnce is how many of a thread's values pass through shared memory at a time.
 template <int kBlock, int kPer, int kAtOnce = kPer>
 struct Hadamard {

@@ -26,13 +26,26 @@ struct InputOperands {
   u32 rows;
 };
 
-// Rounds the result to the input's type, so that it equals a rotation by a kernel of its own.
-DEVICE void rotate(ValuePiece<C>& piece, const Signs<kPieceValues>& signs, void* scratch) {
+// Rounds the result to the input's type, as a rotation by a kernel of its own would.
+template <class C>
+DEVICE void rotate(ValuePiece<C>& piece, const Int8* stored_signs, void* scratch) {
   Vector<float, kPieceValues> values;
+  // Not ahead of int8, where a last bit could flip a rounding.
+  if constexpr (C::kRotation >= 512 && kSame<typename C::Value, BFloat16> && !C::kQuantizes) {
+    const Words signs = at<Words>(stored_signs);
+    Vector<u32, 8> pairs;
 #pragma unroll
-  for (int i = 0; i < kPieceValues; i++) values[i] = piece[i];
-  signs.apply(values);
-  Transform::apply(values, scratch);
+    for (int i = 0; i < 8; i++) pairs[i] = signed_pair(piece.vectors[i / 4][i % 4], signs, i);
+    auto sync = [] { __syncthreads(); };
+    values = Hadamard<C::kRotation, kPieceValues>::of_pairs(pairs, scratch, sync);
+  } else {
+    Signs<kPieceValues> signs;
+    signs.load(stored_signs);
+#pragma unroll
+    for (int i = 0; i < kPieceValues; i++) values[i] = piece[i];
+    signs.apply(values);
+    Transform::apply(values, scratch);
+  }
 #pragma unroll
   for (int i = 0; i < kPieceValues; i++) values[i] *= Transform::factor();
   piece.assign(values);
@@ -67,11 +80,8 @@ DEVICE void stage(const InputOperands& operands, Shared& shared, u32 block) {
       operands.x + u64(row / greater(C::kTopK, 1)) * C::kIn * sizeof(typename C::Value);
   u8* to = operands.staged + u64(place) * kPaddedIn * sizeof(typename C::Staged);
   auto transform = [&](ValuePiece<C>& piece, int k) {
-    if constexpr (C::kRotation > 0) {
-      Signs<kPieceValues> signs;
-      signs.load(operands.signs + lesser(k, C::kIn - kPieceValues));
-      rotate(piece, signs, shared.scratch);
-    }
+    if constexpr (C::kRotation > 0)
+      rotate(piece, operands.signs + lesser(k, C::kIn - kPieceValues), shared.scratch);
   };
   if constexpr (C::kQuantizes) {
     if (place < 0) return;

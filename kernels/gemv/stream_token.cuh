@@ -168,9 +168,8 @@ struct StreamToken {
     if constexpr (kRotatesPairs) {
 #pragma unroll
       for (int i = 0; i < 8; i++) {
-        const u32 flips = __byte_perm(stored_signs[i / 2], 0, i % 2 ? 0x3424 : 0x1404) & 0x80008000;
         if constexpr (C::kNorm) pairs[i] = round_pair<BFloat16>(values[2 * i], values[2 * i + 1]);
-        else pairs[i] = at<u32>(&stored[2 * i]) ^ flips;
+        else pairs[i] = signed_pair(at<u32>(&stored[2 * i]), stored_signs, i);
       }
     }
     if (C::kPasses > 1) load(next_pass), load_constants(next_pass);
