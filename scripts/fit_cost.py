@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from sweep_kernels import problem_of, summary
+from sweep_kernels import problem_of, rotation_of, summary
 
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda.gemm import variants
@@ -35,10 +35,11 @@ class Call(NamedTuple):
     problem: Problem
     rows: int
     hardware: Hardware
+    rotated: bool
     times: dict[Variant, float]
 
     def estimates(self, fitted: Constants) -> list[float]:
-        return [cost.microseconds(each, *self[:3], fitted) for each in self.times]
+        return [cost.microseconds(each, *self[:3], fitted, self.rotated) for each in self.times]
 
 
 def read_calls(path: Path) -> list[Call]:
@@ -51,7 +52,9 @@ def read_calls(path: Path) -> list[Call]:
         }
         capability, *sizes = record["hardware"]
         problem = problem_of(record["shape"], record["format"], record["dtype"])
-        calls.append(Call(problem, record["rows"], Hardware(tuple(capability), *sizes), timed))
+        hardware = Hardware(tuple(capability), *sizes)
+        rotated = rotation_of(problem, record["format"]) > 0
+        calls.append(Call(problem, record["rows"], hardware, rotated, timed))
     return calls
 
 

@@ -3,7 +3,7 @@
     python scripts/sweep_kernels.py --shapes 640x2560 3200x8640 --rows 4 32 512 --formats b1 b3g64
 
 Needs a Hopper GPU. The times serve to rank variants, and with --json for fit_cost.py.
-`bitlinear bench` gives figures to quote.
+`bitlinear bench` gives figures to quote. Formats are its own, and may end in -rotated.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import torch
 
 from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda import products
+from bitlinear.backends.cuda.gemm.input_pass import can_rotate
 from bitlinear.backends.cuda.interface import Device, Hardware
 from bitlinear.backends.cuda.planner import cost, tiling
 from bitlinear.backends.cuda.planner.plan import candidates, plan
@@ -30,17 +31,18 @@ from bitlinear.timing import replay_seconds
 
 SHAPES = ["576x1536", "1536x576", "640x2560", "3200x8640", "2048x5460", "5460x2048", "128256x2560"]
 ROWS = [1, 2, 4, 8, 16, 24, 32, 64, 128, 256, 512, 2048, 8192]
-FORMATS = ["b1", "b1-int8", "b1g128", "b1g128-int8", "b2g128", "b3g64"]
+FORMATS = ["b1", "b1-int8", "b1g128", "b1g128-int8", "b1g128-rotated", "b2g128", "b3g64"]
 RIVALS_A_FAMILY = 3
+LARGEST_HADAMARD_BLOCK = 1024  # as in published models
 
 
-def rivals(problem: Problem, rows: int, hardware: Hardware) -> list[Variant]:
+def rivals(problem: Problem, rows: int, hardware: Hardware, rotated: bool = False) -> list[Variant]:
     """The planner's choice, then the most promising candidates of each family."""
     others = sorted(
-        candidates(problem, rows, hardware, may_unpack=True),
-        key=lambda variant: cost.microseconds(variant, problem, rows, hardware),
+        candidates(problem, rows, hardware, may_unpack=True, rotated=rotated),
+        key=lambda variant: cost.microseconds(variant, problem, rows, hardware, rotated=rotated),
     )
-    variants = [plan(problem, rows, hardware, may_unpack=True)]
+    variants = [plan(problem, rows, hardware, may_unpack=True, rotated=rotated)]
     for family in dict.fromkeys(variant.family for variant in others):
         variants += [variant for variant in others if variant.family == family][:RIVALS_A_FAMILY]
     if rows == 1 and problem.out_features >= tiling.FEWEST_GEMV_FEATURES:
@@ -68,18 +70,21 @@ class Stopwatch:
         self.evictor.sum()
         self.first_graph.capture_end()
 
-    def microseconds(self, problem: Problem, rows: int, variants: list[Variant]) -> list[float]:
+    def microseconds(
+        self, problem: Problem, rows: int, variants: list[Variant], rotation: int
+    ) -> list[float]:
         weights = self._copies(problem, rows)
         x = torch.randn(rows, problem.in_features, dtype=problem.dtype, device="cuda")
         out = x.new_empty(rows, problem.out_features)
+        signs = [x[0].signbit().to(torch.int8) * 2 - 1] if rotation else []
         times, results = [], []
         for variant in variants:
-            product = products.build(variant, problem, self.gpu)
-            product(x, *weights[0], None, out, rows)
+            product = products.build(variant, problem, self.gpu, rotation)
+            product(x, *weights[0], None, out, rows, *signs)
             graph = torch.cuda.CUDAGraph()
             graph.capture_begin(pool=self.first_graph.pool())
             for codes, scales in weights:
-                product(x, codes, scales, None, out, rows)
+                product(x, codes, scales, None, out, rows, *signs)
             graph.capture_end()
             out.fill_(torch.nan)
             times.append(self._replay(graph) / len(weights))
@@ -110,9 +115,16 @@ class Stopwatch:
 
 def problem_of(shape: str, layer_format: str, dtype: str) -> Problem:
     out_features, in_features = Shape.parse(shape)
-    bases, group_size, activations = LayerFormat.parse(layer_format)
+    bases, group_size, activations = LayerFormat.parse(layer_format.removesuffix("-rotated"))
     dtypes = (MODEL_DTYPES[dtype], torch.float16, None)
     return Problem(out_features, in_features, bases, group_size, activations, *dtypes)
+
+
+def rotation_of(problem: Problem, layer_format: str) -> int:
+    """The size of the Hadamard blocks, or 0 where the input pass has no rotation to do."""
+    block_size = min(problem.in_features & -problem.in_features, LARGEST_HADAMARD_BLOCK)
+    rotated = layer_format.endswith("-rotated") and can_rotate(problem, block_size)
+    return block_size if rotated else 0
 
 
 def json_line(
@@ -153,9 +165,13 @@ def main() -> None:
     behind_any, behind_others = [], []
     for shape, layer_format, rows in itertools.product(args.shapes, args.formats, args.rows):
         problem = problem_of(shape, layer_format, args.dtype)
-        variants = rivals(problem, rows, gpu.hardware)
-        gpu.load_ahead(kernel for each in variants for kernel in products.kernels_of(each, problem))
-        times = dict(zip(variants, stopwatch.microseconds(problem, rows, variants), strict=True))
+        rotation = rotation_of(problem, layer_format)
+        variants = rivals(problem, rows, gpu.hardware, rotation > 0)
+        gpu.load_ahead(
+            kernel for each in variants for kernel in products.kernels_of(each, problem, rotation)
+        )
+        measured = stopwatch.microseconds(problem, rows, variants, rotation)
+        times = dict(zip(variants, measured, strict=True))
         if args.json:
             with args.json.open("a") as file:
                 file.write(json_line((shape, layer_format, args.dtype, rows), gpu.hardware, times))
@@ -163,7 +179,7 @@ def main() -> None:
         others = [time for variant, time in times.items() if variant.family != chosen.family]
         behind_any.append(times[chosen] / times[best])
         behind_others.append(times[chosen] / min([times[chosen], *others]))
-        case = f"{shape:>12} {layer_format:8}{rows:5} {chosen.family:8}{times[chosen]:9.2f} us"
+        case = f"{shape:>12} {layer_format:14}{rows:5} {chosen.family:12}{times[chosen]:9.2f} us"
         print(case if best == chosen else f"{case}, {behind_any[-1]:.2f} times {best}", flush=True)
     print(summary("the best variant", behind_any))
     print(summary("another family", behind_others))

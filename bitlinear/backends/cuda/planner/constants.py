@@ -8,13 +8,16 @@ from typing import NamedTuple
 
 
 class Launch(NamedTuple):
-    per_rank: float = 0.0402
-    crowded_waves: float = 0.629  # extra, where clusters share SMs
-    overflowing_waves: float = 1.39  # extra, where some clusters must wait
-    input_pass: float = 0.905
-    input_pass_per_value: float = 7.01e-07
-    reordering_per_value: float = 1.58e-06
-    piled_up_rotation_per_value: float = 2e-05  # the sweep has no rotations: timed by hand
+    per_rank: float = 0.0499
+    crowded_waves: float = 0.658  # extra, where clusters share SMs
+    overflowing_waves: float = 1.05  # extra, where some clusters must wait
+    input_pass: float = 0.888
+    input_pass_per_value: float = 1.92e-06
+    reordering_per_value: float = 6.9e-07
+    rotation: float = 1.59
+    rotation_per_value: float = 1.86e-06
+    piled_up_rotation_per_value: float = 8.3e-06
+    late_pass: float = 0.31
     padding: float = 3.59
     padding_per_value: float = 3.09e-06
 
@@ -66,24 +69,27 @@ class Gemm(NamedTuple):
 
 
 class GemmAsync(NamedTuple):
-    start: float = 1.85
-    per_wave: float = 0.05
-    per_output: float = 5.94e-05
-    split_k: float = 0.293
-    per_output_sent: float = 0.000106
-    per_weight_byte: float = 3.88e-07
+    start: float = 1.5
+    per_wave: float = 0.021
+    per_output: float = 3.65e-05
+    split_k: float = 0.366
+    per_output_sent: float = 4.43e-05
+    per_output_joined: float = 8.1e-05
+    per_weight_byte: float = 4.43e-07
     # The rest are for one K tile and one warpgroup, and for 128 tokens where they grow with those.
-    int8_tensor_cores: float = 0.172
-    tensor_cores: float = 0.412
-    int8_dequantizing: float = 0.0731
-    dequantizing: float = 0.129
-    folding: float = 0.00968
-    scaling: float = 0.0848
-    scaling_per_group: float = 0.0209
-    overlapped_share: float = 1.54  # of those instructions, which still delays the tensor cores
-    latency: float = 0.0316
-    int8_loading_tokens: float = 0.141
-    loading_tokens: float = 0.0665
+    int8_tensor_cores: float = 0.21
+    tensor_cores: float = 0.442
+    int8_dequantizing: float = 0.0338
+    dequantizing: float = 0.0593
+    folding: float = 0.0135
+    scaling: float = 0.0469
+    scaling_per_group: float = 0.00485
+    overlapped_share: float = 3.21  # of those instructions, which still delays the tensor cores
+    latency: float = 0.00973
+    scaling_latency: float = 0.17  # in its place, where each batch is waited for
+    float_scaling_latency: float = 0.311
+    int8_loading_tokens: float = 0.0737
+    loading_tokens: float = 0.0642
 
 
 class GemmCluster(NamedTuple):

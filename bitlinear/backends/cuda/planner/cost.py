@@ -41,9 +41,10 @@ def microseconds(
     fitted: Constants = FITTED,
     rotated: bool = False,
 ) -> float:
-    """A `rotated` input needs a pass whatever the variant, so only the differences count."""
+    """A `rotated` input needs a pass whatever the variant."""
     if not isinstance(variant, (GemmSmall, Gemm)):
-        return _unpack_and_matmul(problem, rows, hardware, fitted.unpack)
+        rotation = _rotation(variant, problem, rows, fitted.launch) if rotated else 0
+        return rotation + _unpack_and_matmul(problem, rows, hardware, fitted.unpack)
     occupancy = _occupancy(variant, problem, rows, hardware, fitted.launch)
     if isinstance(variant, GemmSmall):
         product = _gemm_small(variant, problem, occupancy, fitted.gemm_small)
@@ -54,7 +55,12 @@ def microseconds(
     else:
         product = _gemm(variant, problem, occupancy, fitted.gemm)
     input_pass = (_rotation if rotated else _input_pass)(variant, problem, rows, fitted.launch)
-    return input_pass + product + fitted.launch.per_rank * variant.split_k
+    # The next pass starts early only where it fits beside these blocks.
+    fills_sm = occupancy.together * variant.shared_bytes(problem) > hardware.shared_bytes // 2
+    late_pass = fitted.launch.late_pass * (
+        fills_sm and bool(rotated or variant.input_pass(problem))
+    )
+    return input_pass + late_pass + product + fitted.launch.per_rank * variant.split_k
 
 
 def _occupancy(
@@ -78,11 +84,12 @@ def _input_pass(variant: Tiled, problem: Problem, rows: int, cost: constants.Lau
     return cost.padding + cost.padding_per_value * values if padded else 0
 
 
-def _rotation(variant: Tiled, problem: Problem, rows: int, cost: constants.Launch) -> float:
+def _rotation(variant: Variant, problem: Problem, rows: int, cost: constants.Launch) -> float:
     """Ahead of the small GEMM, the pass cannot claim the shared memory that would spread it."""
-    if not isinstance(variant, GemmSmall) or problem.activations == "int8":
-        return 0
-    return cost.piled_up_rotation_per_value * min(rows * problem.in_features, _PILED_UP_VALUES)
+    values = rows * problem.in_features
+    piles_up = isinstance(variant, GemmSmall) and problem.activations == "float"
+    piled_up = cost.piled_up_rotation_per_value * min(values, _PILED_UP_VALUES) * piles_up
+    return cost.rotation + cost.rotation_per_value * values + piled_up
 
 
 def _gemm_small(
@@ -166,6 +173,7 @@ def _gemm_async(
     if variant.split_k * variant.parts > 1:
         sent = outputs * variant.parts * (1 - 1 / variant.split_k)
         total += cost.split_k * (variant.split_k > 1) + cost.per_output_sent * sent
+        total += cost.per_output_joined * outputs * variant.parts
     return total + cost.per_output * outputs
 
 
@@ -176,14 +184,16 @@ def _async_k_tile(
     integer, size = problem.activations == "int8", variant.tokens / 128
     products = size * (cost.int8_tensor_cores if integer else cost.tensor_cores)
     others = cost.int8_dequantizing if integer else cost.dequantizing
+    latency = cost.latency
     if variant.fold:
         others = others + cost.folding
     elif problem.groups > 1:
         per_batch = cost.scaling_per_group + cost.scaling * size / (1 if integer else 2)
         others = others + per_batch * 128 / variant.batch_k
+        latency = cost.scaling_latency if integer else cost.float_scaling_latency
     warpgroups = together * variant.parts * variant.warps / 4
     busiest = _soft_maximum(
-        warpgroups * (products + cost.overlapped_share * others), cost.latency + products + others
+        warpgroups * (products + cost.overlapped_share * others), latency + products + others
     )
     loading = cost.int8_loading_tokens if integer else cost.loading_tokens
     return busiest + together * variant.parts * size * loading

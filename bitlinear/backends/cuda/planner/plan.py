@@ -22,7 +22,7 @@ def plan(
     if rows == 1 and _suits_gemv(problem):
         return tiling.gemv(problem, hardware)
     return min(
-        candidates(problem, rows, hardware, may_unpack),
+        candidates(problem, rows, hardware, may_unpack, rotated),
         key=lambda variant: cost.microseconds(variant, problem, rows, hardware, rotated=rotated),
     )
 
@@ -32,10 +32,12 @@ def plan_grouped(problem: Problem, share: int, hardware: Hardware) -> Gemm:
     return tiling.grouped_gemm(problem, share, hardware)
 
 
-def candidates(problem: Problem, rows: int, hardware: Hardware, may_unpack: bool) -> list[Variant]:
+def candidates(
+    problem: Problem, rows: int, hardware: Hardware, may_unpack: bool, rotated: bool = False
+) -> list[Variant]:
     """The variants, other than the GEMV, that can run the call and might be fastest."""
     may_unpack = may_unpack and can_unpack(problem)
-    small_gemms: list[Variant] = list(tiling.small_gemms(problem, rows, hardware))
+    small_gemms: list[Variant] = list(tiling.small_gemms(problem, rows, hardware, rotated))
     if problem.dtype == torch.float32:
         return (
             [*small_gemms, Unpack()]

@@ -58,22 +58,24 @@ def gemv(problem: Problem, hardware: Hardware) -> Gemv:
     )
 
 
-def small_gemms(problem: Problem, rows: int, hardware: Hardware) -> Iterator[GemmSmall]:
+def small_gemms(
+    problem: Problem, rows: int, hardware: Hardware, rotated: bool = False
+) -> Iterator[GemmSmall]:
     """Every block reads all tokens over its inputs, so narrow layers split those in a cluster."""
     k_tiles = _k_tiles(problem)
     tiles_each = ceil_div(problem.out_features, 16) / _small_clusters(rows, hardware, 1)
     splits = (2, 4, 5) if tiles_each <= 3 else (2,) if tiles_each <= 16 else ()
     for split_k in (1, *splits) if hardware.is_hopper else (1,):
         if (split_k - 1) * ceil_div(k_tiles, split_k) < k_tiles:  # the last rank must have work
-            yield _small_gemm(problem, rows, hardware, split_k, here=False)
+            yield _small_gemm(problem, rows, hardware, split_k, rotated, here=False)
     # A block that quantizes its own tokens holds them in registers; more would spill.
     most_values = 1 << 16 if hardware.is_hopper else 1 << 15
     if problem.activations == "int8" and _small_tokens(rows) * problem.in_features <= most_values:
-        yield _small_gemm(problem, rows, hardware, 1, here=True)
+        yield _small_gemm(problem, rows, hardware, 1, rotated, here=True)
 
 
 def _small_gemm(
-    problem: Problem, rows: int, hardware: Hardware, split_k: int, here: bool
+    problem: Problem, rows: int, hardware: Hardware, split_k: int, rotated: bool, here: bool
 ) -> GemmSmall:
     """Aims at one block on each SM. `here` is whether each quantizes its own tokens."""
     tokens, k_tiles = _small_tokens(rows), _k_tiles(problem)
@@ -114,7 +116,7 @@ def _small_gemm(
         features=16 * tiles * warps_n,
         tokens=tokens,
         split_k=split_k,
-        prefetch_k=_small_prefetch_k(problem, warps_k),
+        prefetch_k=_small_prefetch_k(problem, warps_k, rotated),
         resident_blocks=2 if warps_n * warps_k <= 8 and fits_128_registers else 1,
         tiles=tiles,
         warps_k=warps_k,
@@ -135,9 +137,10 @@ def _small_clusters(rows: int, hardware: Hardware, split_k: int) -> int:
     return max(hardware.max_exclusive_blocks(split_k) // split_k // row_blocks, 1)
 
 
-def _small_prefetch_k(problem: Problem, warps_k: int) -> int:
+def _small_prefetch_k(problem: Problem, warps_k: int, rotated: bool) -> int:
     """All of a small weight, or else the first stage. More delays the kernel that still runs."""
-    if _code_bytes(problem) < (5e6 if problem.activations == "int8" else 2e6):
+    behind_pass = rotated or problem.activations == "int8"
+    if _code_bytes(problem) < (5e6 if behind_pass else 2e6):
         return problem.in_features
     return TILE_K * warps_k if problem.bases <= 2 else 0
 
@@ -190,10 +193,13 @@ def async_gemms(problem: Problem, rows: int, hardware: Hardware) -> Iterator[Gem
         # Features, parts, and the splits to try.
         if tokens <= 32:
             shapes = [(128, 1, (1, 2, 4, 5)), (64, 2, (1, 2, 4)), (128, 2, (2,)), (256, 1, (1,))]
+            shapes += [(64, 4, (1, 2)), (192, 1, (5, 8))] * (tokens == 16)
         elif tokens <= 64:
-            shapes = [(128, 1, (1, 2, 4, 5)), (64, 2, (1, 2))]
+            shapes = [(128, 1, (1, 2, 4, 5)), (64, 2, (1, 2)), (64, 1, (1, 2))]
+        elif tokens <= 128:
+            shapes = [(128, 1, (1, 2, 4, 5)), (64, 1, (1, 2))]
         else:
-            shapes = [(128, 1, (1, 2, 4, 5) if tokens <= 128 else (1,))]
+            shapes = [(128, 1, (1,))]
         for features, parts, splits in shapes:
             for split_k in splits:
                 variant = _async_gemm(problem, hardware, features, tokens, split_k, parts)
@@ -225,11 +231,12 @@ def _async_gemm(
     batch_k = 128 if whole_groups and (size == 1 or (scales_sums and tokens != 32)) else 64
     # Small tiles take more inputs to a stage, since its barriers would otherwise show.
     stage_k = max(batch_k, {16: TILE_K, 32: TILE_K // size}.get(tokens, Gemm.STEP_BYTES // size))
+    early = tokens <= 32 and parts > 1
     variant = GemmAsync(
         features=features,
         tokens=tokens,
         split_k=split_k,
-        prefetch_k=problem.in_features if _code_bytes(problem) < 6e6 else 1024,
+        prefetch_k=problem.in_features if _code_bytes(problem) < 6e6 else 0 if early else 1024,
         resident_blocks=2 if tokens <= 32 and features * parts == 128 else 1,
         tiles=1,
         stages=2,
@@ -239,7 +246,7 @@ def _async_gemm(
         slots=2,
         batch_k=batch_k,
         fold=problem.groups > 1 and not scales_sums,
-        early=tokens <= 32 and parts > 1,
+        early=early,
     )
     budget = hardware.shared_bytes // variant.resident_blocks - 1024
     for stages, slots in ((3, 2), (4, 2), (4, 3), (5, 3), (6, 3), (6, 4), (7, 4), (8, 4)):
