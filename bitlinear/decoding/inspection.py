@@ -57,8 +57,6 @@ def check_modules(model: nn.Module) -> None:
             map(vars(module).get, ("attention_dropout", "p", "jitter_noise"))
         ):
             raise Unsupported("the model is in training mode, with dropout")
-    if not is_packed(model):
-        raise Unsupported("the model has no BitLinear layers")
 
 
 def check_methods(model: Any) -> None:

@@ -81,6 +81,8 @@ class Runner:
         if engines is None or engines.fingerprint != fingerprint:
             engines = self.engines = None  # frees the old state first
             inspection.check_modules(model)
+            if not inspection.is_packed(model):
+                raise Unsupported("the model has no BitLinear layers")
             codes = next(inspection.packed_modules(model)).codes
             engines = self.engines = _Engines(model, codes.device, fingerprint)
             # The engines point at the weights, and must let go when those move or are replaced.

@@ -2,21 +2,16 @@
 
 import random
 from collections import defaultdict
-from typing import Any, NamedTuple
-
-import torch
-from tqdm import tqdm
+from typing import NamedTuple
 
 from bitlinear.swap.calibrate.batches import Batch, joined, layout_of, values_of, with_batch_axis
-from bitlinear.swap.calibrate.sampling import WINDOW, context_length, sample_tokens
-from bitlinear.timing import synchronized_clock
+from bitlinear.swap.calibrate.sampling import WINDOW
+from bitlinear.training.encoder_text import RunningText, swap_some_tokens
 from bitlinear.training.ranks import Ranks
 
 _MOST_HELD_OUT = 8
 _TRAINED_PER_HELD_OUT = 16
-_MOST_SWAPPED = 0.4
-_TRIAL_TOKENS = 8
-_SHORTEST_SAMPLE = 32
+_CUT_SHARE = 0.5  # of a text encoder's steps
 _CALIBRATION_BATCHES, _CALIBRATION_BATCH_TOKENS = 32, 1024
 
 
@@ -46,7 +41,7 @@ class Samples:
     def __init__(
         self, batches: list[Batch], batch_axis_first: bool, seed: int, vocabulary: int = 0
     ) -> None:
-        """With a `vocabulary`, each step swaps some of its tokens for random ones."""
+        """A `vocabulary` marks a text encoder, whose samples are cut anew and varied."""
         alike: dict[object, list[Batch]] = defaultdict(list)
         if batch_axis_first:
             batches = [*map(with_batch_axis, batches)]
@@ -61,6 +56,9 @@ class Samples:
         ]
         self._seed, self._vocabulary = seed, vocabulary
         self.test, self.held_out = self._hold_out()
+        cuts = vocabulary and all(pool.divisible for pool in self._pools)
+        trained = (pool.take([*range(pool.samples)]) for pool in self._pools)
+        self._text = RunningText.of([*trained]) if cuts else None
 
     @property
     def longest(self) -> int:
@@ -79,6 +77,10 @@ class Samples:
         draw = random.Random(f"{self._seed} {step}")
         weights = [pool.samples * pool.tokens_per_sample for pool in self._pools]
         (pool,) = draw.choices(self._pools, weights)
+        if self._text is not None and draw.random() < _CUT_SHARE:
+            length = draw.choice(self._text.lengths)
+            samples = max(tokens // length, ranks)
+            pool = _Pool(self._text.cut(samples, length, draw), samples, True)
         share = max(min(tokens // pool.tokens_per_sample, pool.samples) // ranks, 1)
         count = share * ranks
         if not pool.divisible:
@@ -87,7 +89,7 @@ class Samples:
         rows = draw.sample(range(pool.samples), min(count, pool.samples)) * ranks
         whole = pool.take(rows[:count])
         if self._vocabulary:
-            _swap_some_tokens(whole, self._vocabulary, draw.getrandbits(62))
+            swap_some_tokens(whole, self._vocabulary, draw.getrandbits(62))
         own_rows = [*range(rank, count, ranks)]
         return pool._replace(batch=whole).take(own_rows), count * pool.tokens_per_sample
 
@@ -100,41 +102,3 @@ class Samples:
         if len(self._pools) > _TRAINED_PER_HELD_OUT:
             return self._pools.pop(index).batch, True
         return pool.take([*range(min(pool.samples, _MOST_HELD_OUT))]), False
-
-
-def _swap_some_tokens(batch: Batch, vocabulary: int, seed: int) -> None:
-    """The teacher labels any input, so this teaches the words that a small text lacks."""
-    ids = batch.kwargs.get("input_ids", batch.args[0] if batch.args else None)
-    if ids is None or ids.is_floating_point() or ids.dim() != 2:
-        return
-    generator = torch.Generator().manual_seed(seed)
-    inner = ids[:, 1:-1]  # the ends are special tokens
-    shares = _MOST_SWAPPED * torch.rand(len(ids), 1, generator=generator).square()
-    swapped = (torch.rand(inner.shape, generator=generator) < shares).to(ids.device)
-    inner[swapped] = torch.randint(vocabulary, inner.shape, generator=generator).to(ids)[swapped]
-
-
-def own_text(
-    teacher: Any, seconds: float, rows: int, seed: int, ranks: Ranks, shown: bool
-) -> list[torch.Tensor]:
-    """Rounds of `rows` samples from each rank, for about `seconds`. One round if that is 0."""
-    device = teacher.device
-    rounds: list[torch.Tensor] = []
-    start = synchronized_clock(device)
-    length = context_length(teacher, WINDOW)
-    if seconds and device.type == "cpu":  # where one round of whole windows may be too long
-        sample_tokens(teacher, rows, context_length(teacher, _TRIAL_TOKENS), seed, rows)
-        affordable = _TRIAL_TOKENS * seconds / (synchronized_clock(device) - start)
-        length = min(length, max(int(min(ranks.gather(affordable))), _SHORTEST_SAMPLE))
-    seeds = random.Random(f"{seed} {ranks.index}")
-    with tqdm(desc="Sampling", unit="token", unit_scale=True, disable=not shown) as bar:
-        while True:
-            # After the first round a row is two texts, since half the KV cache is twice as fast.
-            parts = 2 if rounds and length == WINDOW else 1
-            count = parts * rows
-            ids = sample_tokens(teacher, count, length // parts, seeds.getrandbits(62), count)
-            rounds.append(ids.reshape(rows, length))
-            bar.update(rows * length * ranks.count)
-            # Stop where another round would end further from the aim than this one.
-            if (synchronized_clock(device) - start) * (1 + 0.5 / len(rounds)) > seconds:
-                return [ids for share in ranks.gather(rounds) for ids in share]

@@ -22,9 +22,10 @@ from bitlinear.swap.calibrate.batches import Batch, as_batches
 from bitlinear.swap.calibrate.sampling import WINDOW, context_length, is_causal_language_model
 from bitlinear.swap.recipe import Embeddings
 from bitlinear.swap.roles import is_transformers_model, unwrapped
-from bitlinear.training.data import Samples, own_text
+from bitlinear.training.data import Samples
 from bitlinear.training.loop import Progress, Training
 from bitlinear.training.memory import plan_memory
+from bitlinear.training.own_text import own_text
 from bitlinear.training.ranks import Ranks
 from bitlinear.training.report import DistillReport
 from bitlinear.training.resuming import StateFile, fingerprint
@@ -33,8 +34,8 @@ from bitlinear.training.student import Student, teacher_of
 LEARNING_RATE = 0.012
 
 _SAMPLING_SHARE = 0.15
-# A GPU needs this many to outlast the host's work on a step. A CPU gains more from many steps.
-_BATCH_TOKENS = {"cuda": 32768, "cpu": 1024}
+# A GPU needs this many to outweigh the update of the weights. A CPU gains more from many steps.
+_BATCH_TOKENS = {"cuda": 16384, "cpu": 1024}
 _MOST_SAMPLED_ROWS = {"cuda": 4096, "cpu": 32}
 # Compiling takes about half a minute.
 _FEWEST_COMPILED_MINUTES = 2
@@ -99,12 +100,13 @@ def distill(
 
     with torch.inference_mode(False), torch.enable_grad():
         teacher, done, text = teacher_of(model, place), Progress(), []
+        notes: list[str] = []
         if state is not None:
             done, text = Progress(**state["done"]), state["text"]
         elif samples is None:
             rows = min(_MOST_SAMPLED_ROWS[place.type], max(room.sampled_tokens // longest, 1))
             seconds = 0.0 if steps else _SAMPLING_SHARE * 60 * minutes
-            text = own_text(teacher, seconds, rows, seed, ranks, shown)
+            text = own_text(teacher, seconds, rows, seed, ranks, shown, notes)
         samples = samples or Samples([Batch((), {"input_ids": ids}) for ids in text], True, seed)
         calibration = samples.for_calibration() if calibrate and state is None else None
         options["progress"] = shown and calibration is not None
@@ -118,6 +120,9 @@ def distill(
         del state
         if compiled:
             student.compile()
+        # A graph keeps its activations beside those of the passes that run without one.
+        if place.type == "cuda" and room.tokens >= 2 * _BATCH_TOKENS["cuda"]:
+            student.capture()
         gpus = ranks.count if place.type == "cuda" else 1
         Training(
             student,
@@ -134,7 +139,7 @@ def distill(
 
     reports = [_layer_report(*pair) for pair in student.move_into(model).items()]
     tables = convert(model, skip=skip, embeddings=embeddings).embeddings if embeddings else []
-    report = DistillReport.of(model, reports, selection.skipped, student.notes, tables)
+    report = DistillReport.of(model, reports, selection.skipped, notes + student.notes, tables)
     return replace(report, history=done.history, held_out=samples.held_out)
 
 

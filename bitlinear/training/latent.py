@@ -1,5 +1,7 @@
 """A packed layer in a form that can be trained: latent floats, rounded straight through."""
 
+from functools import lru_cache
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -8,6 +10,7 @@ from bitlinear.fitting.levels import nearest_trits
 from bitlinear.fitting.measure import grouped
 from bitlinear.layer import BitLinear
 from bitlinear.packing import PackedTensor
+from bitlinear.transforms import Hadamard
 
 # At a threshold, 0.5, the first step would undo half of a calibrated fit's choices.
 _FURTHEST_FROM_LEVEL = 0.3
@@ -17,21 +20,21 @@ class LatentLinear(nn.Module):
     """Computes what `packed_layer()` does, and passes gradients to the latents and the scales.
 
     Latents are in units of the distance between levels, so one learning rate suits every model.
-    They keep the thresholds of the first fit while the scales move.
+    They keep the thresholds of the first fit while the scales move. `softness` is the share of the
+    rounding that is left undone: at 1 this is the float layer.
     """
 
     first_scales: torch.Tensor
     unit: torch.Tensor
 
-    def __init__(self, fitted: BitLinear, weight: torch.Tensor) -> None:
+    def __init__(self, fitted: BitLinear, weight: torch.Tensor, softness: torch.Tensor) -> None:
         super().__init__()
         packed = fitted.packed
         self.out_features, self.in_features = packed.shape
         self.group_size, self.scale_dtype = packed.group_size, packed.scales.dtype
         self.rotation, self.bias = fitted.input_transform, fitted.bias
         top_level = (3**packed.bases - 1) // 2
-        # Further out, a latent would take too long to come back.
-        self.limit = top_level + 0.5
+        self.softness, self.top_level = softness, top_level
         scales = packed.scales.float().unsqueeze(-1)
         unit = scales.abs().sum(dim=0) / top_level
         self.register_buffer("first_scales", scales, persistent=False)
@@ -39,8 +42,11 @@ class LatentLinear(nn.Module):
         weight = weight.detach().to(packed.device, torch.float32)
         if self.rotation is not None:
             weight = self.rotation(weight)  # orthogonal, so rows turn as inputs do
-        latents = grouped(weight, self.group_size) / self.unit
-        self.latents = nn.Parameter(latents.clamp(-self.limit, self.limit).flatten(1))
+        # Two calls of the rotation's kernel for each layer would keep a GPU waiting for the host.
+        self._hadamard = None
+        if weight.is_cuda and isinstance(self.rotation, Hadamard):
+            self._hadamard = _hadamard(self.rotation.block_size, weight.device)
+        self.latents = nn.Parameter((grouped(weight, self.group_size) / self.unit).flatten(1))
         self.log_gains = nn.Parameter(torch.zeros_like(scales))
 
     @torch.no_grad()
@@ -60,10 +66,17 @@ class LatentLinear(nn.Module):
         latents = self._grouped_latents()
         scales = self.first_scales * self.log_gains.exp()
         scales = scales + (scales.to(self.scale_dtype) - scales).detach()
-        weight = (self._trits() * scales).sum(dim=0) + (latents - latents.detach()) * self.unit
+        weight = (self._trits() * scales).sum(dim=0)
+        weight = weight + self.softness * (latents.detach() * self.unit - weight)
+        weight = weight + (latents - latents.detach()) * self.unit
         weight = weight.flatten(1)[:, : self.in_features]
         # A batch has far more inputs than the layer has rows, so the weight is what gets rotated.
-        return weight if self.rotation is None else self.rotation.fold_into(weight)
+        if self.rotation is None:
+            return weight
+        if self._hadamard is None:
+            return self.rotation.fold_into(weight)
+        blocks = weight.reshape(-1, len(self._hadamard)) @ self._hadamard
+        return blocks.view_as(weight) * (self.rotation.signs * len(self._hadamard) ** -0.5)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return F.linear(input, self.weight, self.bias)
@@ -87,3 +100,9 @@ class LatentLinear(nn.Module):
             return latents.round().clamp(-1, 1).unsqueeze(0)
         ratios = (self.first_scales / self.unit).flatten(1).T
         return nearest_trits(latents.flatten(0, 1), ratios).unflatten(1, latents.shape[:2])
+
+
+@lru_cache(maxsize=8)
+def _hadamard(size: int, device: torch.device) -> torch.Tensor:
+    """Of +1 and -1, which autocast does not round."""
+    return Hadamard(size, size).to(device)(torch.eye(size, device=device)).sign()

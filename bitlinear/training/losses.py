@@ -7,6 +7,8 @@ import torch.nn.functional as F
 
 from bitlinear.swap.calibrate.batches import float_outputs, has_logits
 
+_POOLED_WEIGHT = 1.0
+
 
 def kl_divergence(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     """KL(teacher || student) at each position."""
@@ -38,7 +40,8 @@ class Loss:
             return _mean(self._kl(got, wanted), mask)
         loss = _mean(self._error(got, wanted), mask)
         if got.dim() == 3:  # a text's vector is a small remainder of its tokens' states
-            loss = loss + self._error(_pooled(got, mask), _pooled(wanted, mask)).mean()
+            pooled_error = self._error(_pooled(got, mask), _pooled(wanted, mask)).mean()
+            loss = loss + _POOLED_WEIGHT * pooled_error
         pooled = getattr(target, "pooler_output", None)
         return loss if pooled is None else loss + self._error(output.pooler_output, pooled).mean()
 

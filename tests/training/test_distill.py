@@ -37,7 +37,7 @@ def test_a_latent_layer_computes_what_it_packs(bases, width, group_size):
     linear, rotation = nn.Linear(width, 24), bitlinear.Hadamard(width, 8)
     packed = bitlinear.pack(rotation(linear.weight), bases, group_size)
     fitted = bitlinear.BitLinear(packed, linear.bias, input_transform=rotation)
-    layer, x = LatentLinear(fitted, linear.weight), torch.randn(5, width)
+    layer, x = LatentLinear(fitted, linear.weight, torch.zeros(())), torch.randn(5, width)
     torch.testing.assert_close(layer(x), fitted(x), rtol=1e-4, atol=1e-4)
     for parameter in (layer.latents, layer.log_gains):
         parameter.data.add_(0.3 * torch.randn_like(parameter))
@@ -52,10 +52,23 @@ def test_a_latent_layer_starts_as_a_calibrated_fit(bases, width, group_size):
     model = nn.Sequential(nn.Linear(width, 24))
     weight, x = model[0].weight, torch.randn(2048, 20) @ torch.randn(20, width)
     bitlinear.convert(model, bases, group_size, calibration=x, rotate=True)
-    layer, wanted = LatentLinear(model[0], weight), model[0].dense_weight(torch.float32)
+    layer, wanted = (
+        LatentLinear(model[0], weight, torch.zeros(())),
+        model[0].dense_weight(torch.float32),
+    )
     assert not torch.allclose(layer.weight, wanted, atol=1e-3)
     layer.keep_trits(model[0].packed)
     torch.testing.assert_close(layer.weight, wanted)
+
+
+@pytest.mark.parametrize("softness", [0.0, 0.4, 1.0])
+def test_softness_leads_from_the_fit_to_the_float_layer(softness, device):
+    model = nn.Sequential(nn.Linear(192, 24)).to(device)
+    weight = model[0].weight.detach()
+    bitlinear.convert(model, 1, 64, rotate=True)
+    layer = LatentLinear(model[0], weight, weight.new_tensor(softness))
+    wanted = model[0].dense_weight(torch.float64).lerp(weight.double(), softness)
+    torch.testing.assert_close(layer.weight.double(), wanted, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])

@@ -40,28 +40,33 @@ def own_text(model: nn.Module) -> list[Batch]:
     return [Batch((), {"input_ids": row}) for row in tokens.split(1)]
 
 
+def first_tokens(model: Any, count: int, generator: torch.Generator) -> torch.Tensor:
+    """Half start as documents do, and half anywhere, as a window of a longer text does."""
+    vocabulary = model.config.get_text_config().vocab_size
+    starts = torch.randint(vocabulary, (count, 1), generator=generator, device="cpu")
+    if model.generation_config.bos_token_id in range(vocabulary):
+        starts[::2] = model.generation_config.bos_token_id
+    return starts
+
+
 def sample_tokens(
     model: Any, count: int, length: int, seed: int, rows_at_once: int = _ROWS_AT_ONCE
 ) -> torch.Tensor:
     """`[count, length]` tokens from the model's unaltered distribution, the same on every call."""
     from transformers import GenerationConfig
 
-    vocabulary = model.config.get_text_config().vocab_size
     own_settings, device = model.generation_config, model.device
     gpus = [device] if device.type == "cuda" else []
     try:
-        # A checkpoint's own settings would narrow the distribution, or end the text early.
-        model.generation_config = GenerationConfig(
-            do_sample=True, top_k=0, max_length=length, pad_token_id=0, use_cache=True
-        )
         with torch.random.fork_rng(gpus), torch.no_grad(), evaluating(model):
             torch.default_generator.manual_seed(seed)
             for gpu in gpus:
                 torch.cuda.default_generators[gpu.index].manual_seed(seed)
-            # Half start as documents do, and half anywhere, as a window of a longer text does.
-            starts = torch.randint(vocabulary, (count, 1), device="cpu").to(device)
-            if own_settings.bos_token_id in range(vocabulary):
-                starts[::2] = own_settings.bos_token_id
+            starts = first_tokens(model, count, torch.default_generator).to(device)
+            # A checkpoint's own settings would narrow the distribution, or end the text early.
+            model.generation_config = GenerationConfig(
+                do_sample=True, top_k=0, max_length=length, pad_token_id=0, use_cache=True
+            )
             parts = [
                 model.generate(part, attention_mask=torch.ones_like(part))
                 for part in starts.split(rows_at_once)

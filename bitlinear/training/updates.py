@@ -1,0 +1,104 @@
+"""From gradients to new parameters, by torch's optimisers."""
+
+import math
+import warnings
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from bitlinear.training.latent import LatentLinear
+
+# Against the latents' rate: of a scale's logarithm, and of a float tensor over its own size.
+_SCALE_RATE, _FLOAT_RATE = 0.15, 0.25
+_SMALLEST_SIZE = 0.02
+_MOST_STACKED_WEIGHTS = 1 << 25  # Muon makes several copies of a stack
+
+
+class Updates:
+    """The gradients keep their memory, where a CUDA graph adds to them, and start at zero."""
+
+    def __init__(
+        self, model: nn.Module, layers: list[LatentLinear], rate: float, with_muon: bool
+    ) -> None:
+        self._parameters, self._layers, self._rate = [*model.parameters()], layers, rate
+        self._stacks = [_Stack(each) for each in _alike(layers)] if with_muon else []
+        stacked = {latents for stack in self._stacks for latents in stack.members}
+        for parameter in (each for each in self._parameters if each not in stacked):
+            parameter.grad = torch.zeros_like(parameter)
+        self.gradients: list[Any] = [each.grad for each in self._parameters if each not in stacked]
+        self.gradients += [stack.gradients for stack in self._stacks]
+        groups = self._other_groups()
+        if not with_muon:
+            groups.append({"params": [layer.latents for layer in layers], "peak_lr": rate})
+        self._adam = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True)
+
+    @torch.no_grad()
+    def apply(self, share: float, limit: float) -> None:
+        """At `share` of the peak rates. Latents then lie within `limit` of zero."""
+        norm = nn.utils.get_total_norm(self.gradients)
+        torch._foreach_mul_(self.gradients, norm.clamp(min=1).reciprocal())
+        for group in self._adam.param_groups:
+            group["lr"] = share * group["peak_lr"]
+        self._adam.step()
+        for stack in self._stacks:
+            stack.step(share * self._rate)
+        for each in self._stacks or self._layers:
+            each.latents.clamp_(-limit, limit)
+        torch._foreach_zero_(self.gradients)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"adam": self._adam.state_dict(), "muon": [each.momenta for each in self._stacks]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._adam.load_state_dict(state["adam"])
+        for stack, momenta in zip(self._stacks, state["muon"], strict=True):
+            stack.momenta.copy_(momenta)
+
+    def _other_groups(self) -> list[dict[str, Any]]:
+        gains = [layer.log_gains for layer in self._layers]
+        by_rate = defaultdict(list, {_SCALE_RATE * self._rate: [*gains]})
+        known = {*gains, *(layer.latents for layer in self._layers)}
+        for parameter in (each for each in self._parameters if each not in known):
+            size = max(float(parameter.detach().square().mean().sqrt()), _SMALLEST_SIZE)
+            by_rate[_FLOAT_RATE * self._rate * 2 ** round(math.log2(size))].append(parameter)
+        return [{"params": members, "peak_lr": peak} for peak, members in by_rate.items()]
+
+
+class _Stack:
+    """Latents of one shape in one tensor. Muon makes 35 launches for a matrix, or for a stack."""
+
+    def __init__(self, members: list[nn.Parameter]) -> None:
+        self.members, self.latents = members, torch.stack([each.detach() for each in members])
+        self.gradients, self.momenta = (torch.zeros_like(self.latents) for _ in range(2))
+        for member, latents, gradient in zip(members, self.latents, self.gradients, strict=True):
+            member.data = latents
+            member.grad = gradient
+
+    def step(self, rate: float) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*batching rule for aten::lerp")
+            torch.vmap(partial(_muon_step, rate))(self.latents, self.gradients, self.momenta)
+
+
+def _muon_step(
+    rate: float, latents: torch.Tensor, gradient: torch.Tensor, momentum: torch.Tensor
+) -> tuple[()]:
+    latents.grad = gradient
+    muon = torch.optim.Muon([latents], rate, weight_decay=0, adjust_lr_fn="match_rms_adamw")
+    muon.state[latents]["momentum_buffer"] = momentum
+    muon.step()
+    return ()
+
+
+def _alike(layers: list[LatentLinear]) -> list[list[nn.Parameter]]:
+    by_shape = defaultdict(list)
+    for layer in layers:
+        by_shape[layer.latents.shape].append(layer.latents)
+    stacks = []
+    for shape, members in by_shape.items():
+        most = max(_MOST_STACKED_WEIGHTS // shape.numel(), 1)
+        stacks += [members[first : first + most] for first in range(0, len(members), most)]
+    return stacks
