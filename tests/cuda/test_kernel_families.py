@@ -25,6 +25,7 @@ from reference import Case
 from bitlinear import PackedTensor
 from bitlinear.backends.cuda import products
 from bitlinear.backends.cuda.gemm.input_pass import Stager
+from bitlinear.backends.cuda.planner import tiling
 
 SWEPT = ("gemv", "gemm_small", "wgmma", "gemm_async", "gemm_cluster", "mma", "unpack")
 FUSED = [name for name in FAMILIES if name != "unpack"]
@@ -73,6 +74,22 @@ def test_int32_sums_of_each_group_are_scaled_exactly(target):
     x = case.input(33, dtype=BFLOAT)
     out = target.run(usable(target, gemm_async()), settings, case, x)
     assert (out == case.expected(x).to(BFLOAT)).float().mean() > 0.995
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("activations", ["float", "int8"])
+def test_every_async_tile_that_the_planner_offers(real, activations):
+    usable(real, gemm_async())
+    settings = problem(200, 8192, 1, 128, activations)
+    tiles = [
+        (variant, rows)
+        for rows in (15, 47, 127)
+        for variant in tiling.async_gemms(settings, rows, real.gpu.hardware)
+    ]
+    assert tiles
+    real.gpu.load_ahead(each for tile, _ in tiles for each in products.kernels_of(tile, settings))
+    for variant, rows in tiles:
+        check_settings(real, variant, settings, [rows])
 
 
 def test_layers_that_share_a_launch_each_have_their_own_codes(target):

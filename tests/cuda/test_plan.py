@@ -11,7 +11,7 @@ from reference import DTYPES
 from bitlinear.backends.cuda import products, self_test
 from bitlinear.backends.cuda.gemm import grouped
 from bitlinear.backends.cuda.interface import KNOWN_HARDWARE, Hardware
-from bitlinear.backends.cuda.planner.plan import plan, plan_grouped
+from bitlinear.backends.cuda.planner.plan import plan, plan_grouped, streams_one_row
 
 H100 = KNOWN_HARDWARE["h100"]
 HARDWARE = [
@@ -92,6 +92,11 @@ def test_every_grouped_plan_can_launch(settings, share, hardware):
 )
 def test_families(settings, rows, family):
     assert plan(settings, rows, H100, may_unpack=True).family == family
+
+
+@given(problems, st.sampled_from(HARDWARE))
+def test_a_float_token_is_never_streamed(settings, hardware):
+    assert not streams_one_row(settings._replace(activations="float"), hardware)
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT, FLOAT], ids=str)

@@ -21,6 +21,7 @@ from bitlinear.backends.cuda.gemm import input_pass, unpacking
 from bitlinear.backends.cuda.gemv import expert_products, int8, lookup, row_pass, stream
 from bitlinear.backends.cuda.installation import check_device, describe
 from bitlinear.backends.cuda.interface import Device
+from bitlinear.backends.cuda.planner.plan import streams_one_row
 from bitlinear.backends.cuda.self_test import of_every_family
 from bitlinear.backends.decoder import Linear
 
@@ -42,8 +43,8 @@ __all__ = [
 def prepare(problem: Problem, device: torch.device, may_unpack: bool) -> Product:
     gpu = _gpu(device)
     planned = products.planned(problem, gpu, may_unpack)
-    # The streaming GEMV would round a float token that no rotation has freed of outliers.
-    return stream.for_one_row(planned, problem, gpu) if problem.activations == "int8" else planned
+    streams = streams_one_row(problem, gpu.hardware)
+    return stream.for_one_row(planned, problem, gpu) if streams else planned
 
 
 def prepare_rotated(

@@ -10,9 +10,11 @@ from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda.gemm.variants import Gemm, Unpack
 from bitlinear.backends.cuda.interface import Hardware
 from bitlinear.backends.cuda.planner import cost, tiling
-from bitlinear.backends.cuda.variants import Variant, dtype_holds_scales
+from bitlinear.backends.cuda.variants import Variant, dtype_holds_scales, round_up
+from bitlinear.packing import ceil_div
 
 _LONGEST_INT32_SUM = 1 << 18  # inputs; each adds up to 127 * 64
+_MOST_STREAMED_IN_ONE_PASS = 8192  # inputs
 _TINY_WEIGHT = 3e6  # trits; below this, making a float token fixed point costs more than it saves
 
 
@@ -25,6 +27,16 @@ def plan(
         candidates(problem, rows, hardware, may_unpack, rotated),
         key=lambda variant: cost.microseconds(variant, problem, rows, hardware, rotated=rotated),
     )
+
+
+def streams_one_row(problem: Problem, hardware: Hardware) -> bool:
+    """Whether the streaming GEMV should take one row that is not rotated, if it can."""
+    # It would round a float token, which no rotation has freed of outliers.
+    if problem.activations == "float":
+        return False
+    blocks = ceil_div(problem.out_features, tiling.gemv(problem, hardware).features)
+    fills_gpu = blocks >= 0.9 * round_up(blocks, hardware.num_sms)
+    return problem.in_features <= _MOST_STREAMED_IN_ONE_PASS or not fills_gpu
 
 
 def plan_grouped(problem: Problem, share: int, hardware: Hardware) -> Gemm:
