@@ -54,8 +54,9 @@ struct StreamToken {
     // The transform's scratch too, before the planes are written.
     alignas(16) u32 planes[C::kWarpsK][greater(C::kDigits, Rotation::kScratchFloats / 8)][8][32];
     float units[C::kWarpsK];  // what one step of the fixed point is worth
-    BlockNorm<C::kWarpsK> norm;
-    u32 maxima[C::kWarpsK];
+    // Aligned, or a wide load of one array takes in a neighbour's word while that is written.
+    alignas(16) BlockNorm<C::kWarpsK> norm;
+    alignas(16) u32 maxima[C::kWarpsK];
   };
 
   Shared& shared;
@@ -200,7 +201,8 @@ struct StreamToken {
     u32 largest = __reduce_max_sync(~0u, __float_as_uint(own_largest));
     if (lane == 0) shared.maxima[warp] = largest;
     if (C::kNorm) shared.norm.share(squares);
-    sync_threads<32 * C::kWarpsK>(1);
+    if constexpr (C::kWarpsK == 1) __syncwarp();
+    else sync_threads<32 * C::kWarpsK>(1);
     largest = __reduce_max_sync(~0u, shared.maxima[lesser(lane, C::kWarpsK - 1)]);
     const float factor = common_factor();
     quantization =
