@@ -11,7 +11,7 @@ from bitlinear.training.ranks import Ranks
 
 _MOST_HELD_OUT = 8
 _TRAINED_PER_HELD_OUT = 16
-_CUT_SHARE = 0.5  # of a text encoder's steps
+_CUT_SHARE = 0.8  # of a text encoder's steps
 _CALIBRATION_BATCHES, _CALIBRATION_BATCH_TOKENS = 32, 1024
 
 

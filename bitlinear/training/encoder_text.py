@@ -7,7 +7,7 @@ import torch
 
 from bitlinear.swap.calibrate.batches import Batch
 
-_MOST_SWAPPED = 0.4
+_MOST_SWAPPED = 0.8
 # A short text's vector is the hardest to match, and a batch of them has the most vectors.
 _CUT_LENGTHS = (16, 32, 64, 128)
 

@@ -94,9 +94,9 @@ def test_families(settings, rows, family):
     assert plan(settings, rows, H100, may_unpack=True).family == family
 
 
-@given(problems, st.sampled_from(HARDWARE))
-def test_a_float_token_is_never_streamed(settings, hardware):
-    assert not streams_one_row(settings._replace(activations="float"), hardware)
+@given(problems)
+def test_a_float_token_is_never_streamed(settings):
+    assert not streams_one_row(settings._replace(activations="float"))
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT, FLOAT], ids=str)

@@ -43,8 +43,7 @@ __all__ = [
 def prepare(problem: Problem, device: torch.device, may_unpack: bool) -> Product:
     gpu = _gpu(device)
     planned = products.planned(problem, gpu, may_unpack)
-    streams = streams_one_row(problem, gpu.hardware)
-    return stream.for_one_row(planned, problem, gpu) if streams else planned
+    return stream.for_one_row(planned, problem, gpu) if streams_one_row(problem) else planned
 
 
 def prepare_rotated(

@@ -10,12 +10,11 @@ from bitlinear.backends.base import Problem
 from bitlinear.backends.cuda.gemm.variants import Gemm, Unpack
 from bitlinear.backends.cuda.interface import Hardware
 from bitlinear.backends.cuda.planner import cost, tiling
-from bitlinear.backends.cuda.variants import Variant, dtype_holds_scales, round_up
-from bitlinear.packing import ceil_div
+from bitlinear.backends.cuda.variants import Variant, dtype_holds_scales
 
 _LONGEST_INT32_SUM = 1 << 18  # inputs; each adds up to 127 * 64
 _MOST_STREAMED_IN_ONE_PASS = 8192  # inputs
-_TINY_WEIGHT = 3e6  # trits; below this, making a float token fixed point costs more than it saves
+_TINY_WEIGHT = 3e6  # trits; below this, a token as fixed point or planes costs more than it saves
 
 
 def plan(
@@ -29,14 +28,13 @@ def plan(
     )
 
 
-def streams_one_row(problem: Problem, hardware: Hardware) -> bool:
+def streams_one_row(problem: Problem) -> bool:
     """Whether the streaming GEMV should take one row that is not rotated, if it can."""
     # It would round a float token, which no rotation has freed of outliers.
     if problem.activations == "float":
         return False
-    blocks = ceil_div(problem.out_features, tiling.gemv(problem, hardware).features)
-    fills_gpu = blocks >= 0.9 * round_up(blocks, hardware.num_sms)
-    return problem.in_features <= _MOST_STREAMED_IN_ONE_PASS or not fills_gpu
+    tiny = problem.out_features * problem.in_features <= _TINY_WEIGHT
+    return not tiny and problem.in_features <= _MOST_STREAMED_IN_ONE_PASS
 
 
 def plan_grouped(problem: Problem, share: int, hardware: Hardware) -> Gemm:
@@ -66,10 +64,12 @@ def candidates(
         unpacks = may_unpack and rows * problem.bases >= 400
         return [Unpack() if unpacks else tiling.mma_gemm(problem, rows, hardware)]
     small = rows <= 512 and rows * problem.out_features * problem.in_features < 2e9
+    # Over many rows, a pass that only reorders the input costs all that the async GEMM gains.
+    pass_pays = rotated or problem.activations == "int8" or rows <= 256
     return [
         *(small_gemms if few_rows or small else []),
         *tiling.wgmma_gemms(problem, rows, hardware),
-        *tiling.async_gemms(problem, rows, hardware),
+        *(tiling.async_gemms(problem, rows, hardware) if pass_pays else []),
         *tiling.cluster_gemms(problem, rows, hardware),
         *([Unpack()] if may_unpack and rows >= 128 else []),
     ]
