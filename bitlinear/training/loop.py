@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
+from torch._dynamo.utils import counters
 from tqdm import tqdm
 
 from bitlinear.training.data import Samples
@@ -55,10 +56,10 @@ class Training:
             disable=not shown,
         )
         with bar:
-            compiling = True
+            first = True
             while done.share < 1:
-                self._step(compiling, end=self.seconds - measuring)
-                compiling = False
+                self._step(first, end=self.seconds - measuring)
+                first = False
                 bar.update(done.share - bar.n)
                 wait = max(self.seconds / _MEASUREMENTS, _OVERHEAD * measuring)
                 if done.share == 1 or done.seconds - measured > wait:
@@ -70,8 +71,10 @@ class Training:
     def _step(self, first: bool, end: float) -> None:
         done = self.done
         batch, tokens = self.samples.batch(done.steps, self.batch_tokens, self.ranks)
+        graphs = counters["stats"]["unique_graphs"]
         loss = float(self.student.step(batch, done.share, self.ranks))
-        loss, now = self._agreed(loss, self._elapsed())
+        compiled = first or counters["stats"]["unique_graphs"] != graphs
+        loss, now, stalled = self._agreed(loss, self._elapsed(), compiled)
         if not math.isfinite(loss):
             raise FloatingPointError(
                 f"the loss is NaN or Inf at step {done.steps + 1}: check that the float model "
@@ -82,7 +85,7 @@ class Training:
             done.share = 1.0
         elif self.steps:
             done.share = done.steps / self.steps
-        elif not first:  # which spends its time compiling
+        elif not stalled:  # a new shape compiles for so long that it would skip the soft start
             done.share += (1 - done.share) * (now - done.seconds) / (end - done.seconds)
         done.seconds = now
 

@@ -131,6 +131,23 @@ def test_a_plain_torch_model_within_its_time():
     assert isinstance(model[0], bitlinear.BitLinear)
 
 
+def test_compiling_uses_up_time_but_none_of_the_schedule(monkeypatch):
+    step, shares, seconds = Student.step, [], []
+
+    def compiles_once(self, batch, share, ranks):
+        shares.append(share)
+        seconds.append(30 if len(shares) == 3 else 1)
+        if seconds[-1] > 1:
+            torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+        return step(self, batch, share, ranks)
+
+    monkeypatch.setattr(Student, "step", compiles_once)
+    monkeypatch.setattr(loop.Training, "_elapsed", lambda self: sum(seconds))
+    distill(tiny_models.tiny_model("llama"), steps=None, minutes=1)
+    assert sum(seconds) == 60 and shares[-1] > 0.95
+    assert torch.tensor(shares).diff().max() < 0.04
+
+
 @pytest.mark.parametrize("calibrate", [False, True])
 def test_a_killed_run_goes_on_to_the_same_model(calibrate, tmp_path, monkeypatch):
     options = {"steps": 6, "calibrate": calibrate}
