@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -77,3 +79,8 @@ def test_decoding_imports_nothing_of_a_device(imports):
 
 def test_checkpoints_has_few_files_of_its_own():
     assert len([*(PACKAGE / "checkpoints").glob("*.py")]) <= 12
+
+
+def test_importing_leaves_torchs_compiler_alone():
+    code = "import sys, bitlinear.cli; assert 'torch._dynamo' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

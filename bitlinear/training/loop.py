@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-from torch._dynamo.utils import counters
 from tqdm import tqdm
 
 from bitlinear.training.data import Samples
@@ -71,9 +70,9 @@ class Training:
     def _step(self, first: bool, end: float) -> None:
         done = self.done
         batch, tokens = self.samples.batch(done.steps, self.batch_tokens, self.ranks)
-        graphs = counters["stats"]["unique_graphs"]
+        graphs = _compiled_graphs()
         loss = float(self.student.step(batch, done.share, self.ranks))
-        compiled = first or counters["stats"]["unique_graphs"] != graphs
+        compiled = first or _compiled_graphs() != graphs
         loss, now, stalled = self._agreed(loss, self._elapsed(), compiled)
         if not math.isfinite(loss):
             raise FloatingPointError(
@@ -116,3 +115,9 @@ class Training:
         tensor = torch.tensor(values, dtype=torch.float64, device=self.student.device)
         self.ranks.average([tensor])
         return tensor.tolist()
+
+
+def _compiled_graphs() -> int:
+    from torch._dynamo.utils import counters  # takes a second to import
+
+    return counters["stats"]["unique_graphs"]
