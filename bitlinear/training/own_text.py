@@ -52,7 +52,7 @@ def _rounds(
                 yield sampler(first_tokens(teacher, rows, generator), seeds.getrandbits(62))
         except BackendUnavailable as reason:
             notes.append(f"transformers' slower loop sampled the text: {reason}")
-        except Unsupported:  # the architecture has no fused decoder
+        except Unsupported:  # the fused decoder cannot run this model
             pass
         sampler = None  # type: ignore[assignment]  # frees its KV cache
     yield sample_tokens(teacher, rows, length, seeds.getrandbits(62), rows)

@@ -29,7 +29,7 @@ def gemv(problem: Problem, hardware: Hardware) -> Gemv:
     bases, k_tiles, aligned = problem.bases, _k_tiles(problem), problem.in_features % 64 == 0
     share = round_up(ceil_div(problem.out_features, hardware.num_sms), 4)
     most = MOST_GEMV_FEATURES if bases == 1 or (share <= 24 and bases <= 3) else 16
-    # With the widest blocks an SM would have one, which long rows keep waiting, or one or two.
+    # Narrower blocks let an SM overlap the loads of long rows, and spread more evenly over SMs.
     if bases == 1 and 28 < share <= 48 and k_tiles > 32:
         most = round_up(share // 2, 8)
     elif bases == 1 and most < share <= 48:
