@@ -89,7 +89,7 @@ class Samples:
         rows = draw.sample(range(pool.samples), min(count, pool.samples)) * ranks
         whole = pool.take(rows[:count])
         if self._vocabulary:
-            swap_some_tokens(whole, self._vocabulary, draw.getrandbits(62))
+            swap_some_tokens(whole, self._vocabulary, sum(weights), draw.getrandbits(62))
         own_rows = [*range(rank, count, ranks)]
         return pool._replace(batch=whole).take(own_rows), count * pool.tokens_per_sample
 

@@ -25,17 +25,18 @@ from bitlinear.swap.roles import is_transformers_model, unwrapped
 from bitlinear.training.data import Samples
 from bitlinear.training.loop import Progress, Training
 from bitlinear.training.memory import plan_memory
+from bitlinear.training.method import choose_method
 from bitlinear.training.own_text import own_text
 from bitlinear.training.ranks import Ranks
 from bitlinear.training.report import DistillReport
 from bitlinear.training.resuming import StateFile, fingerprint
 from bitlinear.training.student import Student, teacher_of
 
-LEARNING_RATE = 0.012
-
 _SAMPLING_SHARE = 0.15
+_CENTRING_BATCHES = 8
 # A GPU needs this many to outweigh the update of the weights. A CPU gains more from many steps.
 _BATCH_TOKENS = {"cuda": 16384, "cpu": 1024}
+_MOST_BATCH_TOKENS = {"cuda": 16384, "cpu": 4096}
 _MOST_SAMPLED_ROWS = {"cuda": 4096, "cpu": 32}
 # Compiling takes about half a minute.
 _FEWEST_COMPILED_MINUTES = 2
@@ -53,7 +54,7 @@ def distill(
     embeddings: Embeddings | None = None,
     calibrate: bool = False,
     steps: int | None = None,
-    learning_rate: float = LEARNING_RATE,
+    learning_rate: float | None = None,
     seed: int = 0,
     resume: str | os.PathLike[str] | None = None,
     device: Device | None = None,
@@ -89,11 +90,13 @@ def distill(
     longest = samples.longest if samples else context_length(model, WINDOW)
     compiled = place.type == "cuda" and minutes >= _FEWEST_COMPILED_MINUTES and has_triton()
     room = plan_memory(model, layers, place, longest, ranks, compiled)
+    method = choose_method(_generates(model), place.type == "cuda", calibrate)
+    method = replace(method, rate=learning_rate or method.rate)
 
     options = {"bases": bases, "group_size": group_size, "rotate": rotate, "skip": skip}
     state_file, state = None, None
     if resume is not None:
-        settings = options | {"rate": learning_rate, "seed": seed, "device": place.type}
+        settings = options | {"method": method, "seed": seed, "device": place.type}
         settings["calibrate"] = calibrate
         state_file = StateFile(resume, fingerprint(model, batches, settings))
         state = state_file.read()
@@ -110,12 +113,12 @@ def distill(
         samples = samples or Samples([Batch((), {"input_ids": ids}) for ids in text], True, seed)
         calibration = samples.for_calibration() if calibrate and state is None else None
         options["progress"] = shown and calibration is not None
-        student = Student(
-            model, teacher, layers, place, learning_rate, not calibrate, calibration, **options
-        )
+        student = Student(model, teacher, layers, place, method, calibration, **options)
+        if method.centred:
+            student.centre(samples.for_calibration()[:_CENTRING_BATCHES])
         if state is not None:
             student.load_state_dict(state["student"])
-        elif calibrate:  # whose sums need not round alike on every rank
+        elif calibrate or method.centred:  # whose sums need not round alike on every rank
             ranks.copy_from_first(student.tensors().values())
         del state
         if compiled:
@@ -124,11 +127,12 @@ def distill(
         if place.type == "cuda" and room.tokens >= 2 * _BATCH_TOKENS["cuda"]:
             student.capture()
         gpus = ranks.count if place.type == "cuda" else 1
+        most = min(_MOST_BATCH_TOKENS[place.type] * gpus, room.tokens * ranks.count)
         Training(
             student,
             samples,
             ranks,
-            min(_BATCH_TOKENS[place.type] * gpus, room.tokens * ranks.count),
+            (_BATCH_TOKENS[place.type] * gpus, most),
             60 * minutes,
             steps,
             start - done.seconds,
@@ -152,6 +156,10 @@ def _layer_report(candidate: Candidate, layer: BitLinear) -> LayerReport:
     )
 
 
+def _generates(model: Any) -> bool:
+    return is_transformers_model(model) and model.can_generate()
+
+
 def _given_samples(model: Any, batches: list[Batch], seed: int) -> Samples:
     if not is_transformers_model(model):
         return Samples(batches, False, seed)
@@ -161,13 +169,13 @@ def _given_samples(model: Any, batches: list[Batch], seed: int) -> Samples:
 
 
 def _check_options(
-    bases: int, minutes: float, group_size: GroupSize, steps: int | None, learning_rate: float
+    bases: int, minutes: float, group_size: GroupSize, steps: int | None, rate: float | None
 ) -> None:
     if bases not in (1, 2):
         raise ValueError(
             f"distill trains 1 or 2 bases, got {bases!r}: with more, calibration is as good"
         )
-    for name, value in (("minutes", minutes), ("learning_rate", learning_rate)):
+    for name, value in (("minutes", minutes), ("learning_rate", 1 if rate is None else rate)):
         if not (isinstance(value, Real) and 0 < value < math.inf):
             raise ValueError(f"{name} must be a positive number, got {value!r}")
     if steps is not None and not (isinstance(steps, Integral) and steps > 0):

@@ -7,7 +7,9 @@ import torch
 
 from bitlinear.swap.calibrate.batches import Batch
 
-_MOST_SWAPPED = 0.8
+# A long text, with this many tokens for each in the vocabulary, lacks few words.
+_LONG_TEXT = 30
+_MOST_SWAPPED, _MOST_SWAPPED_IN_LONG_TEXT = 0.8, 0.3
 # A short text's vector is the hardest to match, and a batch of them has the most vectors.
 _CUT_LENGTHS = (16, 32, 64, 128)
 
@@ -48,13 +50,14 @@ class RunningText(NamedTuple):
         return Batch((), {"input_ids": ids})
 
 
-def swap_some_tokens(batch: Batch, vocabulary: int, seed: int) -> None:
+def swap_some_tokens(batch: Batch, vocabulary: int, text_tokens: int, seed: int) -> None:
     """For random ones, which teaches the words that a small text lacks."""
     if (ids := _ids_of(batch)) is None:
         return
     generator = torch.Generator().manual_seed(seed)
     inner = ids[:, 1:-1]  # the ends are special tokens
-    shares = _MOST_SWAPPED * torch.rand(len(ids), 1, generator=generator).square()
+    most = _MOST_SWAPPED if text_tokens < _LONG_TEXT * vocabulary else _MOST_SWAPPED_IN_LONG_TEXT
+    shares = most * torch.rand(len(ids), 1, generator=generator).square()
     swapped = (torch.rand(inner.shape, generator=generator) < shares).to(ids.device)
     inner[swapped] = torch.randint(vocabulary, inner.shape, generator=generator).to(ids)[swapped]
 

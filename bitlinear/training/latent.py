@@ -26,13 +26,16 @@ class LatentLinear(nn.Module):
 
     first_scales: torch.Tensor
     unit: torch.Tensor
+    centre: torch.Tensor | None
+    output_at_centre: torch.Tensor
 
     def __init__(self, fitted: BitLinear, weight: torch.Tensor, softness: torch.Tensor) -> None:
         super().__init__()
         packed = fitted.packed
         self.out_features, self.in_features = packed.shape
         self.group_size, self.scale_dtype = packed.group_size, packed.scales.dtype
-        self.rotation, self.bias = fitted.input_transform, fitted.bias
+        self.rotation, self.trained_bias = fitted.input_transform, fitted.bias
+        self.register_buffer("centre", None, persistent=False)
         top_level = (3**packed.bases - 1) // 2
         self.softness, self.top_level = softness, top_level
         scales = packed.scales.float().unsqueeze(-1)
@@ -48,6 +51,21 @@ class LatentLinear(nn.Module):
             self._hadamard = _hadamard(self.rotation.block_size, weight.device)
         self.latents = nn.Parameter((grouped(weight, self.group_size) / self.unit).flatten(1))
         self.log_gains = nn.Parameter(torch.zeros_like(scales))
+
+    @torch.no_grad()
+    def centre_on(self, mean_input: torch.Tensor, weight: torch.Tensor) -> None:
+        """Give the float `weight`'s output for `mean_input`, whichever trits flip. Needs a bias."""
+        self.centre = mean_input.bfloat16().float()  # which autocast does not round
+        output = weight.to(self.centre) @ self.centre
+        self.register_buffer("output_at_centre", output, persistent=False)
+
+    @torch.no_grad()
+    def dampen(self, share: float) -> None:
+        """Move the latents this share of the way to their levels."""
+        levels = self._trits()
+        if len(levels) > 1:
+            levels = (levels * self.first_scales).sum(dim=0) / self.unit
+        self.latents.lerp_(levels.view_as(self.latents), share)
 
     @torch.no_grad()
     def keep_trits(self, packed: PackedTensor) -> None:
@@ -78,8 +96,17 @@ class LatentLinear(nn.Module):
         blocks = weight.reshape(-1, len(self._hadamard)) @ self._hadamard
         return blocks.view_as(weight) * (self.rotation.signs * len(self._hadamard) ** -0.5)
 
+    @property
+    def bias(self) -> torch.Tensor | None:
+        if self.centre is None:
+            return self.trained_bias
+        return self.trained_bias + self.output_at_centre - (self.weight * self.centre).sum(dim=1)
+
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return F.linear(input, self.weight, self.bias)
+        if self.centre is None:
+            return F.linear(input, self.weight, self.trained_bias)
+        centred = input - self.centre.to(input.dtype)
+        return F.linear(centred, self.weight, self.trained_bias + self.output_at_centre)
 
     @torch.no_grad()
     def packed_layer(self, replaces: torch.Tensor, bias: torch.Tensor | None) -> BitLinear:

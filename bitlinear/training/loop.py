@@ -14,6 +14,7 @@ from bitlinear.training.report import describe
 from bitlinear.training.resuming import StateFile
 from bitlinear.training.student import Student
 
+_STEPS_OF_FIRST_BATCH = 500
 _MEASUREMENTS = 10
 _SAVE_SECONDS = 30.0
 # Saving and measuring each take at most one part in this many of the time.
@@ -34,7 +35,7 @@ class Training:
     student: Student
     samples: Samples
     ranks: Ranks
-    batch_tokens: int
+    batch_tokens: tuple[int, int]  # at first and at most
     seconds: float
     steps: int | None
     start: float  # by time.monotonic, less the seconds of the run that this one resumes
@@ -69,7 +70,10 @@ class Training:
 
     def _step(self, first: bool, end: float) -> None:
         done = self.done
-        batch, tokens = self.samples.batch(done.steps, self.batch_tokens, self.ranks)
+        fewest, most = self.batch_tokens
+        # The closer the student is, the more of a small batch's gradient is noise.
+        wanted = min(fewest * (1 + math.isqrt(done.steps // _STEPS_OF_FIRST_BATCH)), most)
+        batch, tokens = self.samples.batch(done.steps, wanted, self.ranks)
         graphs = _compiled_graphs()
         loss = float(self.student.step(batch, done.share, self.ranks))
         compiled = first or _compiled_graphs() != graphs

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from bitlinear.swap.calibrate.batches import float_outputs, has_logits
 
-_POOLED_WEIGHT = 16.0
+_POOLED_WEIGHT = 8.0
 
 
 def kl_divergence(logits: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

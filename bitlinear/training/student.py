@@ -2,8 +2,10 @@
 
 import copy
 import warnings
+from contextlib import nullcontext
 from functools import partial
 from inspect import signature
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,16 +18,13 @@ from bitlinear.swap.replace import replace_module
 from bitlinear.swap.report import ReportWarning
 from bitlinear.swap.roles import is_transformers_model
 from bitlinear.training.capturing import CapturedPasses
+from bitlinear.training.centring import mean_inputs
 from bitlinear.training.latent import LatentLinear
 from bitlinear.training.losses import Loss, agreement
+from bitlinear.training.method import Method
+from bitlinear.training.precision import mixed_precision
 from bitlinear.training.ranks import Ranks
 from bitlinear.training.updates import Updates
-
-_WARM_UP = 0.02
-# Hidden states guide the student while its logits are still noise, and then only hold it back.
-_GUIDED_SHARE = 0.4
-# Rounded all at once, a model forgets what its sampled text does not teach it again.
-_FIRST_SOFTNESS, _SOFT_SHARE = 0.8, 0.3
 
 
 class Student:
@@ -35,8 +34,7 @@ class Student:
         teacher: nn.Module,
         layers: list[Candidate],
         device: torch.device,
-        learning_rate: float,
-        from_plain_fit: bool,
+        method: Method,
         calibration: list[Batch] | None,
         **options: Any,
     ) -> None:
@@ -56,15 +54,17 @@ class Student:
                 self.layers[layer].keep_trits(packed.packed)
             replace_module(self.model, layer.names, self.layers[layer])
         self.model.requires_grad_(True)
-        # Muon learns more from a token, but works in bfloat16, which most CPUs are very slow at.
-        self.updates = Updates(self.model, [*self.layers.values()], learning_rate, self.on_gpu)
-        self._loss, self._from_plain_fit = Loss(compiled=False), from_plain_fit
+        self.updates = Updates(self.model, [*self.layers.values()], method)
+        self._loss, self._method = Loss(compiled=False), method
         self._captured: CapturedPasses | None = None
-        self._guided = (
-            from_plain_fit
-            and is_transformers_model(model)
+        self._has_hidden_states = (
+            is_transformers_model(model)
             and "decoder_input_ids" not in signature(model.forward).parameters
         )
+
+    def centre(self, batches: list[Batch]) -> None:
+        for layer, mean in mean_inputs(self.teacher, [*self.layers], batches).items():
+            self.layers[layer].centre_on(mean, layer.weight)
 
     def compile(self) -> None:
         """Blocks of one class share their code, unless they are given a KV cache: sample first."""
@@ -79,25 +79,23 @@ class Student:
 
     def step(self, batch: Batch, progress: float, ranks: Ranks) -> torch.Tensor:
         """One update, at `progress` from 0 to 1 through the schedule. Returns the loss."""
-        guidance = max(1 - progress / _GUIDED_SHARE, 0) * self._guided
-        softness = _FIRST_SOFTNESS * max(1 - progress / _SOFT_SHARE, 0) * self._from_plain_fit
-        self._guidance.fill_(guidance), self._softness.fill_(softness)
-        passes = partial(self._passes, guidance > 0)
+        stage = self._method.at(progress)
+        self._guidance.fill_(stage.guidance), self._softness.fill_(stage.softness)
+        guided = self._has_hidden_states and stage.guidance > 0
+        passes = partial(self._passes, guided)
         if self._captured is None:
             loss = passes(batch, batch.mask)
         else:
-            loss = self._captured.run(passes, batch, guidance > 0)
+            loss = self._captured.run(passes, batch, guided)
         ranks.average(self.updates.gradients)
-        # Further out, a latent would take too long to come back.
-        limit = (next(iter(self.layers.values())).top_level + 0.5) / (1 - softness)
-        self.updates.apply(min(0.1 + progress / _WARM_UP, 1 - progress), limit)
+        self.updates.apply(stage)
         return loss
 
     def measure(self, batch: Batch) -> dict[str, float]:
         """Of the model as it would be packed now."""
         self._softness.zero_()
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            return agreement(*self._run(batch, batch.mask))
+            return agreement(*self._run(batch, batch.mask, exact=not self.on_gpu))
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """All that the first fit and the training decide."""
@@ -130,23 +128,27 @@ class Student:
         for candidate, layer in packed.items():
             replace_module(model, candidate.names, layer)
         for name, parameter in model.named_parameters():
-            parameter.copy_(self.model.get_parameter(name))
+            parameter.copy_(attrgetter(name)(self.model))
         return packed
 
     def _passes(self, guided: bool, batch: Batch, mask: torch.Tensor | None) -> torch.Tensor:
         if guided:
             batch = Batch(batch.args, batch.kwargs | {"output_hidden_states": True})
-        output, target, mask = self._run(batch, mask)
+        output, target, mask = self._run(batch, mask, exact=False)
         loss = self._loss.of_outputs(output, target, mask)
         guide = self._guidance * self._loss.of_hidden_states(output, target, mask) if guided else 0
         del output, target
         (loss + guide).backward()
         return loss.detach()
 
-    def _run(self, batch: Batch, mask: torch.Tensor | None) -> tuple[Any, Any, torch.Tensor | None]:
-        with torch.no_grad():
+    def _run(
+        self, batch: Batch, mask: torch.Tensor | None, exact: bool
+    ) -> tuple[Any, Any, torch.Tensor | None]:
+        precision = nullcontext if exact else partial(mixed_precision, self.device)
+        # A GPU's teacher is in bfloat16 as it is.
+        with torch.no_grad(), nullcontext() if self.on_gpu else precision():
             target = batch.run(self.teacher)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.on_gpu):
+        with precision():
             output = batch.run(self.model)
         return output, target, None if mask is None else mask.to(self.device)
 

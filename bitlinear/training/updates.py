@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from bitlinear.training.latent import LatentLinear
+from bitlinear.training.method import Method, Stage
 
 # Against the latents' rate: of a scale's logarithm, and of a float tensor over its own size.
 _SCALE_RATE, _FLOAT_RATE = 0.15, 0.25
@@ -20,31 +21,33 @@ _MOST_STACKED_WEIGHTS = 1 << 25  # Muon makes several copies of a stack
 class Updates:
     """The gradients keep their memory, where a CUDA graph adds to them, and start at zero."""
 
-    def __init__(
-        self, model: nn.Module, layers: list[LatentLinear], rate: float, with_muon: bool
-    ) -> None:
-        self._parameters, self._layers, self._rate = [*model.parameters()], layers, rate
-        self._stacks = [_Stack(each) for each in _alike(layers)] if with_muon else []
+    def __init__(self, model: nn.Module, layers: list[LatentLinear], method: Method) -> None:
+        self._parameters, self._layers, self._rate = [*model.parameters()], layers, method.rate
+        self._stacks = [_Stack(each) for each in _alike(layers)] if method.muon else []
         stacked = {latents for stack in self._stacks for latents in stack.members}
         for parameter in (each for each in self._parameters if each not in stacked):
             parameter.grad = torch.zeros_like(parameter)
         self.gradients: list[Any] = [each.grad for each in self._parameters if each not in stacked]
         self.gradients += [stack.gradients for stack in self._stacks]
-        groups = self._other_groups()
-        if not with_muon:
-            groups.append({"params": [layer.latents for layer in layers], "peak_lr": rate})
-        self._adam = torch.optim.Adam(groups, betas=(0.9, 0.95), fused=True)
+        groups = self._other_groups(model, method.embedding_rate)
+        if not method.muon:
+            groups.append({"params": [layer.latents for layer in layers], "peak_lr": self._rate})
+        self._adam = torch.optim.Adam(groups, betas=method.betas, fused=True)
 
     @torch.no_grad()
-    def apply(self, share: float, limit: float) -> None:
-        """At `share` of the peak rates. Latents then lie within `limit` of zero."""
+    def apply(self, stage: Stage) -> None:
         norm = nn.utils.get_total_norm(self.gradients)
         torch._foreach_mul_(self.gradients, norm.clamp(min=1).reciprocal())
         for group in self._adam.param_groups:
-            group["lr"] = share * group["peak_lr"]
+            group["lr"] = stage.rate * group["peak_lr"]
         self._adam.step()
         for stack in self._stacks:
-            stack.step(share * self._rate)
+            stack.step(stage.rate * self._rate)
+        if stage.dampening:
+            for layer in self._layers:
+                layer.dampen(min(stage.dampening * stage.rate * self._rate, 1))
+        # Further out, a latent would take too long to come back.
+        limit = (self._layers[0].top_level + 0.5) / (1 - stage.softness)
         for each in self._stacks or self._layers:
             each.latents.clamp_(-limit, limit)
         torch._foreach_zero_(self.gradients)
@@ -57,13 +60,15 @@ class Updates:
         for stack, momenta in zip(self._stacks, state["muon"], strict=True):
             stack.momenta.copy_(momenta)
 
-    def _other_groups(self) -> list[dict[str, Any]]:
+    def _other_groups(self, model: nn.Module, embedding_rate: float) -> list[dict[str, Any]]:
         gains = [layer.log_gains for layer in self._layers]
         by_rate = defaultdict(list, {_SCALE_RATE * self._rate: [*gains]})
         known = {*gains, *(layer.latents for layer in self._layers)}
+        tables = {each.weight for each in model.modules() if isinstance(each, nn.Embedding)}
         for parameter in (each for each in self._parameters if each not in known):
             size = max(float(parameter.detach().square().mean().sqrt()), _SMALLEST_SIZE)
-            by_rate[_FLOAT_RATE * self._rate * 2 ** round(math.log2(size))].append(parameter)
+            rate = _FLOAT_RATE * self._rate * 2 ** round(math.log2(size))
+            by_rate[rate * embedding_rate if parameter in tables else rate].append(parameter)
         return [{"params": members, "peak_lr": peak} for peak, members in by_rate.items()]
 
 

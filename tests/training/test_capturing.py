@@ -5,6 +5,7 @@ import torch
 
 from bitlinear.swap import Recipe
 from bitlinear.swap.calibrate.batches import Batch
+from bitlinear.training.method import choose_method
 from bitlinear.training.ranks import Ranks
 from bitlinear.training.student import Student, teacher_of
 
@@ -18,7 +19,10 @@ GPU = torch.device("cuda", 0)
 def losses_and_notes(model, batches, captured):
     layers = Recipe(1, 64).select(model).layers
     options = {"bases": 1, "group_size": 64, "rotate": True}
-    student = Student(model, teacher_of(model, GPU), layers, GPU, 0.012, True, None, **options)
+    method = choose_method(model.can_generate(), on_gpu=True, calibrated=False)
+    student = Student(model, teacher_of(model, GPU), layers, GPU, method, None, **options)
+    if method.centred:
+        student.centre(batches[:2])
     if captured:
         student.capture()
     steps = enumerate(batches)
@@ -42,7 +46,8 @@ def test_replayed_steps_equal_eager_ones(family, monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: replays.append(replay(self)))
     (wanted, _), (got, notes) = (losses_and_notes(model, batches, each) for each in (False, True))
     assert got == pytest.approx(wanted, rel=0.02)
-    assert not notes and len(replays) == len(batches) - 2 * len(kinds)  # with the guide and without
+    graphs = len(kinds) * (2 if model.can_generate() else 1)  # with the guide and without
+    assert not notes and len(replays) == len(batches) - graphs
 
 
 def test_a_model_that_waits_for_the_gpu_trains_without_graphs_and_says_so():

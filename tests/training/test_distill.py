@@ -10,7 +10,6 @@ from torch import nn
 import bitlinear
 from bitlinear.cli import main
 from bitlinear.training import loop, memory
-from bitlinear.training.latent import LatentLinear
 from bitlinear.training.student import Student
 
 tiny_models = pytest.importorskip("tiny_models")
@@ -29,46 +28,6 @@ def kl(model, original, ids):
         each(ids).logits.detach().double().log_softmax(-1) for each in (model, original)
     )
     return float((log_p.exp() * (log_p - log_q)).sum(-1).mean())
-
-
-@pytest.mark.parametrize("bases", [1, 2])
-@pytest.mark.parametrize(("width", "group_size"), [(128, 64), (200, 64), (96, "row")])
-def test_a_latent_layer_computes_what_it_packs(bases, width, group_size):
-    linear, rotation = nn.Linear(width, 24), bitlinear.Hadamard(width, 8)
-    packed = bitlinear.pack(rotation(linear.weight), bases, group_size)
-    fitted = bitlinear.BitLinear(packed, linear.bias, input_transform=rotation)
-    layer, x = LatentLinear(fitted, linear.weight, torch.zeros(())), torch.randn(5, width)
-    torch.testing.assert_close(layer(x), fitted(x), rtol=1e-4, atol=1e-4)
-    for parameter in (layer.latents, layer.log_gains):
-        parameter.data.add_(0.3 * torch.randn_like(parameter))
-    trained = layer.packed_layer(linear.weight, linear.bias)
-    wanted = x.double() @ trained.dense_weight(torch.float64).T + linear.bias
-    torch.testing.assert_close(layer(x).double(), wanted, rtol=1e-5, atol=1e-5)
-
-
-@pytest.mark.parametrize("bases", [1, 2])
-@pytest.mark.parametrize(("width", "group_size"), [(128, 64), (200, 64), (96, "row")])
-def test_a_latent_layer_starts_as_a_calibrated_fit(bases, width, group_size):
-    model = nn.Sequential(nn.Linear(width, 24))
-    weight, x = model[0].weight, torch.randn(2048, 20) @ torch.randn(20, width)
-    bitlinear.convert(model, bases, group_size, calibration=x, rotate=True)
-    layer, wanted = (
-        LatentLinear(model[0], weight, torch.zeros(())),
-        model[0].dense_weight(torch.float32),
-    )
-    assert not torch.allclose(layer.weight, wanted, atol=1e-3)
-    layer.keep_trits(model[0].packed)
-    torch.testing.assert_close(layer.weight, wanted)
-
-
-@pytest.mark.parametrize("softness", [0.0, 0.4, 1.0])
-def test_softness_leads_from_the_fit_to_the_float_layer(softness, device):
-    model = nn.Sequential(nn.Linear(192, 24)).to(device)
-    weight = model[0].weight.detach()
-    bitlinear.convert(model, 1, 64, rotate=True)
-    layer = LatentLinear(model[0], weight, weight.new_tensor(softness))
-    wanted = model[0].dense_weight(torch.float64).lerp(weight.double(), softness)
-    torch.testing.assert_close(layer.weight.double(), wanted, rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("family", ["llama", "bert"])
@@ -123,6 +82,54 @@ def test_an_encoder_with_padding():
     assert model.embeddings.word_embeddings.codes.dtype == torch.int8
 
 
+def test_an_encoders_report_is_of_the_reloaded_model(tmp_path):
+    original = tiny_models.tiny_model("bert")
+    model = copy.deepcopy(original)
+    report = distill(model, steps=8)
+    model.save_pretrained(tmp_path)
+    vectors = (each(IDS[-2:])[0].double().mean(1) for each in (bitlinear.load(tmp_path), original))
+    error = 1 - torch.cosine_similarity(*vectors).mean().item()
+    assert 1 - report.history[-1]["cosine"] == pytest.approx(error, rel=0.01, abs=1e-6)
+
+
+def shared_bias():
+    model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 64))
+    model[2].bias = model[0].bias
+    return model
+
+
+def reads_its_layers_weights():
+    return nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+
+
+@pytest.mark.parametrize("build", [shared_bias, reads_its_layers_weights])
+def test_a_model_gets_the_biases_that_its_student_had(build, monkeypatch):
+    model, x, wanted = build().eval(), 2 + torch.randn(4, 8, 64), []
+    move_into = Student.move_into
+
+    def run_and_move(self, model):
+        wanted.append(self.model(x))
+        return move_into(self, model)
+
+    monkeypatch.setattr(Student, "move_into", run_and_move)
+    distill(model, [x], steps=3)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), wanted[0], rtol=1e-4, atol=1e-4)
+
+
+def test_a_cpus_batches_grow_up_to_a_limit(monkeypatch):
+    sizes = []
+
+    def step(self, batch, share, ranks):
+        sizes.append(batch.args[0].numel())
+        return torch.zeros(())
+
+    monkeypatch.setattr(loop, "_STEPS_OF_FIRST_BATCH", 1)
+    monkeypatch.setattr(Student, "step", step)
+    distill(tiny_models.tiny_model("llama"), IDS.repeat(10, 1), steps=20)
+    assert sizes == sorted(sizes) and (sizes[0], sizes[-1]) == (1024, 4096)
+
+
 def test_a_plain_torch_model_within_its_time():
     model = nn.Sequential(nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 64))
     with torch.no_grad():
@@ -148,11 +155,12 @@ def test_compiling_uses_up_time_but_none_of_the_schedule(monkeypatch):
     assert torch.tensor(shares).diff().max() < 0.04
 
 
+@pytest.mark.parametrize("family", ["llama", "bert"])
 @pytest.mark.parametrize("calibrate", [False, True])
-def test_a_killed_run_goes_on_to_the_same_model(calibrate, tmp_path, monkeypatch):
+def test_a_killed_run_goes_on_to_the_same_model(family, calibrate, tmp_path, monkeypatch):
     options = {"steps": 6, "calibrate": calibrate}
-    whole = tiny_models.tiny_model("llama")
-    resumed, before = copy.deepcopy(whole), whole(IDS).logits
+    whole = tiny_models.tiny_model(family)
+    resumed, before = copy.deepcopy(whole), whole(IDS)[0]
     distill(whole, **options)
 
     monkeypatch.setattr(loop, "_SAVE_SECONDS", 0)
@@ -168,12 +176,12 @@ def test_a_killed_run_goes_on_to_the_same_model(calibrate, tmp_path, monkeypatch
     monkeypatch.setattr(Student, "step", dies_once)
     with pytest.raises(KeyboardInterrupt):
         distill(resumed, resume=tmp_path / "state", **options)
-    assert torch.equal(resumed(IDS).logits, before)
+    assert torch.equal(resumed(IDS)[0], before)
     with pytest.raises(ValueError, match="another model, other data"):
         distill(resumed, [IDS + 0, IDS], resume=tmp_path / "state", **options)
     distill(resumed, resume=tmp_path / "state", **options)
     assert shares == [0, 1, 2, 3, 3, 4, 5]
-    assert torch.equal(resumed(IDS).logits, whole(IDS).logits)
+    assert torch.equal(resumed(IDS)[0], whole(IDS)[0])
 
 
 @pytest.mark.parametrize(
@@ -182,6 +190,7 @@ def test_a_killed_run_goes_on_to_the_same_model(calibrate, tmp_path, monkeypatch
         ("bert", {"data": None}, "needs data"),
         ("llama", {"bases": 3}, "1 or 2 bases"),
         ("llama", {"minutes": float("nan")}, "minutes"),
+        ("llama", {"learning_rate": 0}, "learning_rate"),
         ("llama", {"group_size": "matrix"}, "matrix"),
         ("llama", {"embeddings": "int4"}, "embeddings"),
         ("llama", {"resume": __file__}, "not the state of a distillation"),

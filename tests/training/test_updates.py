@@ -7,6 +7,7 @@ from torch import nn
 
 import bitlinear
 from bitlinear.training.latent import LatentLinear
+from bitlinear.training.method import Method, Stage
 from bitlinear.training.updates import Updates
 
 
@@ -20,13 +21,13 @@ def test_stacked_latents_move_as_under_muon(device):
     layers = nn.ModuleList(latent_layer(features, 64, device) for features in (32, 96, 32, 32))
     twins = [copy.deepcopy(layer.latents) for layer in layers]
     starts = [twin.detach().clone() for twin in twins]
-    updates = Updates(layers, [*layers], 0.1, with_muon=True)
+    updates = Updates(layers, [*layers], Method(0.1, muon=True, betas=(0.9, 0.95)))
     muon = torch.optim.Muon(twins, 0.05, weight_decay=0, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
         for layer, twin in zip(layers, twins, strict=True):
             twin.grad = torch.randn_like(twin) / 1000  # too small to be clipped
             layer.latents.grad += twin.grad
-        updates.apply(0.5, limit=100)
+        updates.apply(Stage(rate=0.5, softness=0.99, guidance=0, dampening=0))
         muon.step()
     for layer, twin, start in zip(layers, twins, starts, strict=True):
         assert (layer.latents - twin).norm() < 0.05 * (twin - start).norm()  # Muon is in bfloat16

@@ -8,7 +8,6 @@ from bitlinear.cli import fit_options
 from bitlinear.cli.output import add_json_option
 from bitlinear.cli.writing import summarize, terminating_like_ctrl_c
 from bitlinear.training.checkpoint import distill_checkpoint
-from bitlinear.training.distillation import LEARNING_RATE
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--calibrate", action="store_true", help="start from a calibrated fit: for short runs"
     )
     group.add_argument("--steps", type=int, help="fit the schedule to this many, not to the time")
-    group.add_argument("--learning-rate", type=float, default=LEARNING_RATE, metavar="RATE")
+    group.add_argument("--learning-rate", type=float, metavar="RATE", help="default: by the model")
     group.add_argument("--seed", type=int, default=0)
 
     group = parser.add_argument_group("format")
