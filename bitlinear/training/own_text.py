@@ -50,10 +50,8 @@ def _rounds(
             generator = torch.Generator().manual_seed(seeds.getrandbits(62))
             while True:
                 yield sampler(first_tokens(teacher, rows, generator), seeds.getrandbits(62))
-        except BackendUnavailable as reason:
+        except (BackendUnavailable, Unsupported) as reason:
             notes.append(f"transformers' slower loop sampled the text: {reason}")
-        except Unsupported:  # the fused decoder cannot run this model
-            pass
         sampler = None  # type: ignore[assignment]  # frees its KV cache
     yield sample_tokens(teacher, rows, length, seeds.getrandbits(62), rows)
     # From here on a row is two texts, since half the KV cache is twice as fast.

@@ -1,14 +1,17 @@
 """The text that a student gets: sampled by its teacher, or cut from the user's."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from bitlinear.backends import cpu
+from bitlinear.backends.decoder import Unsupported
 from bitlinear.backends.torch_decoder import TorchOps
 from bitlinear.decoding.float_sampler import FloatSampler
 from bitlinear.swap.calibrate.batches import Batch
+from bitlinear.training import own_text
 from bitlinear.training.encoder_text import RunningText
 
 tiny_models = pytest.importorskip("tiny_models")
@@ -33,6 +36,17 @@ def test_the_fused_decoder_samples_a_float_models_distribution(device, monkeypat
     log_p = model.to("cpu", torch.float64)(ids).logits[:, :-1].log_softmax(-1)
     excess = log_p.gather(2, ids[:, 1:, None])[..., 0] - (log_p.exp() * log_p).sum(-1)
     assert excess.mean().abs() < 4 * excess.std() / excess.numel() ** 0.5
+
+
+def test_a_gpu_that_samples_without_the_fused_decoder_says_why(monkeypatch):
+    def refuses(*args):
+        raise Unsupported("its attention has sinks")
+
+    monkeypatch.setattr(own_text, "FloatSampler", refuses)
+    monkeypatch.setattr(own_text, "sample_tokens", lambda *args: torch.zeros(2, 8))
+    teacher, notes = SimpleNamespace(device=torch.device("cuda")), []
+    next(own_text._rounds(teacher, 2, 8, random.Random(0), notes))
+    assert notes == ["transformers' slower loop sampled the text: its attention has sinks"]
 
 
 def padded_texts(lengths, left=False):
