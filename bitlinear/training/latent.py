@@ -100,13 +100,13 @@ class LatentLinear(nn.Module):
     def bias(self) -> torch.Tensor | None:
         if self.centre is None:
             return self.trained_bias
-        return self.trained_bias + self.output_at_centre - (self.weight * self.centre).sum(dim=1)
+        return self._centred_bias() - (self.weight * self.centre).sum(dim=1)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if self.centre is None:
             return F.linear(input, self.weight, self.trained_bias)
         centred = input - self.centre.to(input.dtype)
-        return F.linear(centred, self.weight, self.trained_bias + self.output_at_centre)
+        return F.linear(centred, self.weight, self._centred_bias())
 
     @torch.no_grad()
     def packed_layer(self, replaces: torch.Tensor, bias: torch.Tensor | None) -> BitLinear:
@@ -116,6 +116,10 @@ class LatentLinear(nn.Module):
         packed = PackedTensor.from_ternary(trits, scales, self.group_size).to(replaces.device)
         rotation = None if self.rotation is None else self.rotation.to(replaces.device)
         return BitLinear(packed, bias, input_transform=rotation, dtype=replaces.dtype)
+
+    def _centred_bias(self) -> torch.Tensor:
+        assert self.trained_bias is not None
+        return self.trained_bias + self.output_at_centre
 
     def _grouped_latents(self) -> torch.Tensor:
         return self.latents.unflatten(1, (self.unit.shape[1], -1))
