@@ -61,7 +61,11 @@ def test_training_beats_the_fit_and_reloads(family, device, tmp_path):
     ids = original.generate(IDS[:8, :1], do_sample=True, top_k=0, min_length=48, max_length=48)
     assert kl(model, original, ids) < 0.9 * kl(fitted, original, ids)
     assert {layer.bases for layer in report.converted} == {1}
-    assert all("slower loop" in warning for warning in report.warnings)
+    if family == "gpt2" and device.type == "cuda":
+        (warning,) = report.warnings
+        assert "GPT2LMHeadModel has no fused decoder" in warning
+    else:
+        assert not report.warnings
     assert report.held_out and "Trained for 30 steps" in str(report)
     model.save_pretrained(tmp_path)
     assert torch.equal(bitlinear.load(tmp_path)(ids).logits, model(ids).logits)
