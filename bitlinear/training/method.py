@@ -20,11 +20,13 @@ class Method:
     rate: float  # the peak, in distances between two levels
     muon: bool
     betas: tuple[float, float]
+    muon_momentum: float = 0.95
     decay_share: float = 1.0  # of the schedule, at its end, in which the rate falls to zero
     first_softness: float = 0.0
     guided: bool = False
     last_dampening: float = 0.0
     centred: bool = False
+    scale_rate: float = 0.15  # of a scale's logarithm, against that of the latents
     embedding_rate: float = 1.0  # against that of other float tensors
 
     def at(self, progress: float) -> Stage:
@@ -54,4 +56,14 @@ def choose_method(generates: bool, on_gpu: bool, calibrated: bool) -> Method:
         return Method(0.012, on_gpu, (0.9, 0.95))
     # Rounded all at once, a language model forgets what its sampled text does not teach it again.
     # Hidden states guide it while its logits are still noise, and then only hold it back.
-    return Method(0.012, on_gpu, (0.9, 0.95), first_softness=0.8, guided=True)
+    return Method(
+        rate=0.012,
+        muon=on_gpu,
+        betas=(0.9, 0.95),
+        muon_momentum=0.9,
+        decay_share=0.6,
+        first_softness=0.8,
+        guided=True,
+        last_dampening=0.3,
+        scale_rate=0.3,
+    )

@@ -12,8 +12,7 @@ from torch import nn
 from bitlinear.training.latent import LatentLinear
 from bitlinear.training.method import Method, Stage
 
-# Against the latents' rate: of a scale's logarithm, and of a float tensor over its own size.
-_SCALE_RATE, _FLOAT_RATE = 0.15, 0.25
+_FLOAT_RATE = 0.25  # of a float tensor over its own size, against that of the latents
 _SMALLEST_SIZE = 0.02
 _MOST_STACKED_WEIGHTS = 1 << 25  # Muon makes several copies of a stack
 
@@ -23,13 +22,14 @@ class Updates:
 
     def __init__(self, model: nn.Module, layers: list[LatentLinear], method: Method) -> None:
         self._parameters, self._layers, self._rate = [*model.parameters()], layers, method.rate
-        self._stacks = [_Stack(each) for each in _alike(layers)] if method.muon else []
+        alike = _alike(layers) if method.muon else []
+        self._stacks = [_Stack(members, method.muon_momentum) for members in alike]
         stacked = {latents for stack in self._stacks for latents in stack.members}
         for parameter in (each for each in self._parameters if each not in stacked):
             parameter.grad = torch.zeros_like(parameter)
         self.gradients: list[Any] = [each.grad for each in self._parameters if each not in stacked]
         self.gradients += [stack.gradients for stack in self._stacks]
-        groups = self._other_groups(model, method.embedding_rate)
+        groups = self._other_groups(model, method)
         if not method.muon:
             groups.append({"params": [layer.latents for layer in layers], "peak_lr": self._rate})
         self._adam = torch.optim.Adam(groups, betas=method.betas, fused=True)
@@ -60,22 +60,23 @@ class Updates:
         for stack, momenta in zip(self._stacks, state["muon"], strict=True):
             stack.momenta.copy_(momenta)
 
-    def _other_groups(self, model: nn.Module, embedding_rate: float) -> list[dict[str, Any]]:
+    def _other_groups(self, model: nn.Module, method: Method) -> list[dict[str, Any]]:
         gains = [layer.log_gains for layer in self._layers]
-        by_rate = defaultdict(list, {_SCALE_RATE * self._rate: [*gains]})
+        by_rate = defaultdict(list, {method.scale_rate * self._rate: [*gains]})
         known = {*gains, *(layer.latents for layer in self._layers)}
         tables = {each.weight for each in model.modules() if isinstance(each, nn.Embedding)}
         for parameter in (each for each in self._parameters if each not in known):
             size = max(float(parameter.detach().square().mean().sqrt()), _SMALLEST_SIZE)
             rate = _FLOAT_RATE * self._rate * 2 ** round(math.log2(size))
-            by_rate[rate * embedding_rate if parameter in tables else rate].append(parameter)
+            by_rate[rate * method.embedding_rate if parameter in tables else rate].append(parameter)
         return [{"params": members, "peak_lr": peak} for peak, members in by_rate.items()]
 
 
 class _Stack:
     """Latents of one shape in one tensor. Muon makes 35 launches for a matrix, or for a stack."""
 
-    def __init__(self, members: list[nn.Parameter]) -> None:
+    def __init__(self, members: list[nn.Parameter], momentum: float) -> None:
+        self._momentum = momentum
         self.members, self.latents = members, torch.stack([each.detach() for each in members])
         self.gradients, self.momenta = (torch.zeros_like(self.latents) for _ in range(2))
         for member, latents, gradient in zip(members, self.latents, self.gradients, strict=True):
@@ -85,17 +86,18 @@ class _Stack:
     def step(self, rate: float) -> None:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*batching rule for aten::lerp")
-            torch.vmap(partial(_muon_step, rate))(self.latents, self.gradients, self.momenta)
+            torch.vmap(partial(self._step_one, rate))(self.latents, self.gradients, self.momenta)
 
-
-def _muon_step(
-    rate: float, latents: torch.Tensor, gradient: torch.Tensor, momentum: torch.Tensor
-) -> tuple[()]:
-    latents.grad = gradient
-    muon = torch.optim.Muon([latents], rate, weight_decay=0, adjust_lr_fn="match_rms_adamw")
-    muon.state[latents]["momentum_buffer"] = momentum
-    muon.step()
-    return ()
+    def _step_one(
+        self, rate: float, latents: torch.Tensor, gradient: torch.Tensor, buffer: torch.Tensor
+    ) -> tuple[()]:
+        latents.grad = gradient
+        muon = torch.optim.Muon(
+            [latents], rate, weight_decay=0, momentum=self._momentum, adjust_lr_fn="match_rms_adamw"
+        )
+        muon.state[latents]["momentum_buffer"] = buffer
+        muon.step()
+        return ()
 
 
 def _alike(layers: list[LatentLinear]) -> list[list[nn.Parameter]]:

@@ -21,8 +21,9 @@ def test_stacked_latents_move_as_under_muon(device):
     layers = nn.ModuleList(latent_layer(features, 64, device) for features in (32, 96, 32, 32))
     twins = [copy.deepcopy(layer.latents) for layer in layers]
     starts = [twin.detach().clone() for twin in twins]
-    updates = Updates(layers, [*layers], Method(0.1, muon=True, betas=(0.9, 0.95)))
-    muon = torch.optim.Muon(twins, 0.05, weight_decay=0, adjust_lr_fn="match_rms_adamw")
+    method = Method(0.1, muon=True, betas=(0.9, 0.95), muon_momentum=0.5)
+    updates = Updates(layers, [*layers], method)
+    muon = torch.optim.Muon(twins, 0.05, 0, momentum=0.5, adjust_lr_fn="match_rms_adamw")
     for _ in range(3):
         for layer, twin in zip(layers, twins, strict=True):
             twin.grad = torch.randn_like(twin) / 1000  # too small to be clipped
