@@ -5,7 +5,6 @@ import warnings
 from contextlib import nullcontext
 from functools import partial
 from inspect import signature
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -121,6 +120,10 @@ class Student:
     @torch.no_grad()
     def move_into(self, model: nn.Module) -> dict[Candidate, BitLinear]:
         """Give `model` the trained layers, and the float parameters that were trained with them."""
+        trained: dict[str, Any] = dict(self.model.named_parameters(remove_duplicate=False))
+        # A centred bias needs its layer's rotation, which packing takes to the model's device.
+        for candidate, latent in self.layers.items():
+            trained |= dict.fromkeys((f"{name}.bias" for name in candidate.names), latent.bias)
         packed = {
             candidate: layer.packed_layer(candidate.weight, candidate.module.bias)
             for candidate, layer in self.layers.items()
@@ -128,7 +131,7 @@ class Student:
         for candidate, layer in packed.items():
             replace_module(model, candidate.names, layer)
         for name, parameter in model.named_parameters():
-            parameter.copy_(attrgetter(name)(self.model))
+            parameter.copy_(trained[name])
         return packed
 
     def _passes(self, guided: bool, batch: Batch, mask: torch.Tensor | None) -> torch.Tensor:

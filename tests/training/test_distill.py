@@ -10,6 +10,7 @@ from torch import nn
 import bitlinear
 from bitlinear.cli import main
 from bitlinear.training import loop, memory
+from bitlinear.training.latent import LatentLinear
 from bitlinear.training.student import Student
 
 tiny_models = pytest.importorskip("tiny_models")
@@ -78,10 +79,11 @@ def test_the_report_is_of_the_packed_model():
     assert report.history[-1]["kl"] == pytest.approx(kl(model, original, IDS[-2:]), rel=1e-3)
 
 
-def test_an_encoder_with_padding():
+def test_an_encoder_with_padding(device):
     original = tiny_models.tiny_model("bert")
     model, mask = copy.deepcopy(original), torch.arange(16) < torch.arange(40)[:, None] % 12 + 4
-    report = distill(model, {"input_ids": IDS, "attention_mask": mask.long()}, embeddings="int8")
+    inputs = {"input_ids": IDS, "attention_mask": mask.long()}
+    report = distill(model, inputs, embeddings="int8", device=device)
     first, last = (report.history[index]["cosine"] for index in (0, -1))
     assert 1 - last < 0.7 * (1 - first)
     assert model.embeddings.word_embeddings.codes.dtype == torch.int8
@@ -108,18 +110,44 @@ def reads_its_layers_weights():
 
 
 @pytest.mark.parametrize("build", [shared_bias, reads_its_layers_weights])
-def test_a_model_gets_the_biases_that_its_student_had(build, monkeypatch):
+def test_a_model_gets_the_biases_that_its_student_had(build, device, monkeypatch):
     model, x, wanted = build().eval(), 2 + torch.randn(4, 8, 64), []
     move_into = Student.move_into
 
     def run_and_move(self, model):
-        wanted.append(self.model(x))
+        wanted.append(self.model(x.to(device)).cpu())
         return move_into(self, model)
 
     monkeypatch.setattr(Student, "move_into", run_and_move)
-    distill(model, [x], steps=3)
+    distill(model, [x], steps=3, device=device)
     with torch.no_grad():
         torch.testing.assert_close(model(x), wanted[0], rtol=1e-4, atol=1e-4)
+
+
+def test_a_failure_after_the_training_leaves_the_model_unchanged(monkeypatch):
+    def out_of_memory(_):
+        raise torch.OutOfMemoryError
+
+    model = tiny_models.tiny_model("bert")
+    before = copy.deepcopy(model.state_dict())
+    monkeypatch.setattr(LatentLinear, "bias", property(out_of_memory))
+    with pytest.raises(torch.OutOfMemoryError):
+        distill(model, steps=2)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "bert"])
+@pytest.mark.parametrize(("home", "place"), [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")])
+def test_the_model_stays_on_its_device(family, home, place):
+    original = tiny_models.tiny_model(family).to(home)
+    model, fitted = copy.deepcopy(original), copy.deepcopy(original)
+    bitlinear.convert(fitted, 1, 64, rotate=True)
+    distill(model, device=place)
+    assert {each.device.type for each in (*model.parameters(), *model.buffers())} == {home}
+    with torch.no_grad():
+        trained, plain, wanted = (each(IDS.to(home))[0] for each in (model, fitted, original))
+    assert (trained - wanted).norm() < (plain - wanted).norm()
 
 
 def test_a_cpus_batches_grow_up_to_a_limit(monkeypatch):
