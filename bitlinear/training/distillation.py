@@ -66,7 +66,7 @@ def distill(
 
     data: batches of the model's inputs, as `convert` takes for calibration. Without any, a causal
         language model samples text for itself.
-    minutes: for all the work, sampling included.
+    minutes: until the training ends, sampling and compiling included.
     calibrate: start from a calibrated fit, which a short training cannot make up for. It takes
         its time out of `minutes`, and is never cut short.
     steps: fit the schedule to this many steps and not to the time, so that a run repeats.
